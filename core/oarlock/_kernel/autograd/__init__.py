@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, over real and symbolic tensors alike."""

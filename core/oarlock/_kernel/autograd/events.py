@@ -1,0 +1,132 @@
+"""When the gradient, reduce and final hooks fire. Eager backward and plans both come through here."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from oarlock._kernel import tensor as tensors
+from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook, describe_hook
+from oarlock._kernel.plugins.manager import call_one, describe_plugin, implementations, notify
+from oarlock._kernel.state import overriding, thread
+from oarlock._kernel.static.scope import real_storage
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping
+
+    from oarlock._kernel.tensor import Tensor
+
+
+class RetainGradient:
+    """The link that `retain_grads()` adds to a tensor's chain of hooks."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = weakref.ref(tensor)
+
+    def __call__(self, grad: Tensor) -> None:
+        if (tensor := self.tensor()) is None:
+            return
+        kept = grad._snapshot()
+        if tensor._grad is not None and tensor._grad._storage.value is not None:
+            tensor._grad._storage.latest = kept._storage  # `.grad` stays symbolic, so it can be fetched
+        else:
+            tensor._grad = kept
+
+
+def retaining_link(hooks: HookList) -> RetainGradient | None:
+    """The chain's `retain_grads()` link, if it has one."""
+    return next((hook for hook in hooks if isinstance(hook, RetainGradient)), None)
+
+
+def run_gradient_hooks(hooks: HookList | None, leaf: Tensor | None, grad: Tensor) -> Tensor:
+    """Pass `grad` through a tensor's own hooks and then, for a leaf, the plugins'."""
+    plugins = implementations("oarlock_gradient") if leaf is not None else ()
+    if not hooks and not plugins:
+        return grad
+    with overriding(thread, grad_enabled=True):
+        # Each hook gets its own tensor: it may keep or edit it, and the array may be a sibling's too.
+        for hook in hooks or ():
+            given = grad._snapshot()
+            grad = _checked(call_hook("gradient", hook, given), given, describe_hook(hook))
+        for plugin in plugins:
+            given = grad._snapshot()
+            try:
+                result = call_one(plugin, tensor=leaf, grad=given)
+            except Exception as error:
+                error.add_note(f"raised in the hook oarlock_gradient of {describe_plugin(plugin)}")
+                raise
+            grad = _checked(result, given, f"of {describe_plugin(plugin)}")
+    return grad
+
+
+def _checked(result: object, given: Tensor, hook_name: str) -> Tensor:
+    if result is None:
+        return given
+    if not isinstance(result, tensors.Tensor):
+        raise TypeError(
+            f"the gradient hook {hook_name} returned {type(result).__name__}; return a Tensor "
+            "(see oarlock.to_tensor), or None to keep the gradient"
+        )
+    if real_storage(result._storage).spec != given.spec:
+        raise RuntimeError(
+            f"the gradient hook {hook_name} returned {result.spec} for a gradient of {given.spec}; "
+            "a replacement must have the same shape and dtype"
+        )
+    return result
+
+
+def register_backward_final_hook(hook: Callable[[], object]) -> HookHandle:
+    """Call `hook()` once, when this thread's current or next outermost backward ends, in a plan too."""
+    if thread.final_hooks is None:
+        thread.final_hooks = HookList()
+    return thread.final_hooks.add(hook)
+
+
+@contextmanager
+def backward_in_progress() -> Iterator[None]:
+    """Mark this thread as inside a backward. If the outermost fails, its final hooks are dropped."""
+    outermost = thread.backward_depth == 0
+    thread.backward_depth += 1
+    try:
+        yield
+    except BaseException:
+        if outermost:
+            thread.final_hooks = None
+        raise
+    finally:
+        thread.backward_depth -= 1
+        if outermost:
+            thread.updated_leaves = None
+
+
+def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+    """Add each leaf's gradient to its `.grad`. The outermost backward then fires the reduce and final hooks."""
+    if thread.updated_leaves is None:
+        thread.updated_leaves = {}
+    updated = thread.updated_leaves
+    with overriding(thread, grad_enabled=False):
+        for key, (leaf, grad) in gradients.items():
+            earlier = leaf.grad
+            if earlier is None or earlier._storage.value is not None:
+                leaf._set_grad(grad._snapshot())
+            else:
+                leaf._set_grad(earlier + grad)
+            updated[key] = leaf
+    if thread.backward_depth > 1:
+        return
+
+    with overriding(thread, grad_enabled=True):
+        reduced = 0
+        while reduced < len(updated):  # a backward inside a hook may reach more leaves
+            for leaf in list(updated.values())[reduced:]:
+                reduced += 1
+                for hook in leaf._reduce_hooks or ():
+                    call_hook("reduce", hook)
+                notify("oarlock_reduce", tensor=leaf)
+        # A final hook that one of these registers waits for the next backward, so it may register itself.
+        final_hooks, thread.final_hooks = thread.final_hooks, None
+        for hook in final_hooks or ():
+            call_hook("backward-final", hook)
+        notify("oarlock_backward_final", leaves=tuple(updated.values()))
+    thread.updated_leaves = None

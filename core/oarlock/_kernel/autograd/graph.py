@@ -1,0 +1,119 @@
+"""The graph that ops leave behind. References point only towards the leaves, so it has no cycles."""
+
+from __future__ import annotations
+
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from oarlock._kernel import tensor as tensors
+from oarlock._kernel.autograd.hooks import HookList
+from oarlock._kernel.state import stamps, thread
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from oarlock._kernel.op import Op
+    from oarlock._kernel.shapes import Spec
+    from oarlock._kernel.storage import Storage
+    from oarlock._kernel.tensor import Tensor
+
+Edge: TypeAlias = "tuple[GradientContext, int] | Tensor"
+"""Where a gradient goes: to one result of an op, or to a leaf."""
+
+
+class GradientContext:
+    """One use of an op, as its gradient rule sees it."""
+
+    _released = False
+    _hooks: dict[int, HookList] | None = None  # by result; they outlive the tensor they were put on
+    _saved_inputs: Sequence[tuple[Storage, int]] = ()
+    _saved_outputs: Sequence[tuple[Storage, int]] = ()
+
+    def __init__(
+        self, op: Op, attributes: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        self.attributes = attributes
+        self.input_specs: list[Spec] = [tensor._storage.spec for tensor in inputs]
+        self._output_specs = [tensor._storage.spec for tensor in outputs]
+        self._op = op
+        self._order = next(stamps)
+        self._edges: Sequence[Edge | None] = [edge_to(tensor) for tensor in inputs]
+        if op.saves in ("inputs", "both"):
+            self._saved_inputs = [(tensor._storage, tensor._storage.version) for tensor in inputs]
+        if op.saves in ("outputs", "both"):
+            self._saved_outputs = [(tensor._storage, 0) for tensor in outputs]
+
+    def needs(self, index: int) -> bool:
+        """Whether anything waits for the gradient of this input."""
+        return self._edges[index] is not None
+
+    def input(self, index: int) -> Tensor:
+        """An input, as the op saw it."""
+        return self._restore(self._saved_inputs, index, "input", self._edges[index])
+
+    def output(self, index: int = 0) -> Tensor:
+        """A result, as the op left it."""
+        return self._restore(self._saved_outputs, index, "output", (self, index))
+
+    def _restore(
+        self, saved: Sequence[tuple[Storage, int]], index: int, what: str, edge: Edge | None
+    ) -> Tensor:
+        if not saved:
+            raise RuntimeError(
+                f"the gradient of {self._op.name} reads an {what}; define it with saves='{what}s'"
+            )
+        storage, version = saved[index]
+        if storage.version != version:
+            raise RuntimeError(
+                f"the gradient of {self._op.name} needs its {what} {index} ({storage.spec}), which has been "
+                "edited in place since; edit it after backward(), or edit a clone()"
+            )
+        if isinstance(edge, tensors.Tensor):
+            return edge
+        tensor = tensors.Tensor._wrap(storage)
+        tensor._origin, tensor.stop_gradient = edge, edge is None
+        return tensor
+
+    def _hooks_of(self, index: int) -> HookList:
+        if self._hooks is None:
+            self._hooks = {}
+        return self._hooks.setdefault(index, HookList())
+
+    def _release(self) -> None:
+        self._released = True
+        self._edges = self._saved_inputs = self._saved_outputs = ()
+        # A hook that refers to its own tensor would otherwise keep both alive.
+        for hooks in (self._hooks or {}).values():
+            hooks.hooks.clear()
+
+
+def edge_to(tensor: Tensor) -> Edge | None:
+    """Where the gradient of `tensor` goes, if it has one."""
+    return None if tensor.stop_gradient else tensor._origin or tensor
+
+
+def attach_gradient_node(
+    op: Op, attributes: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
+    """Make the floating-point `outputs` of an op lead back to its `inputs`."""
+    node = GradientContext(op, attributes, inputs, outputs)
+    for index, output in enumerate(outputs):
+        if output._storage.spec.dtype.kind == "f":
+            output._origin, output.stop_gradient = (node, index), False
+
+
+class no_grad(ContextDecorator):
+    """A block, or a decorated function, whose ops are not differentiated."""
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def _recreate_cm(self) -> Self:
+        return type(self)()  # a decorated function may be running in several threads
+
+    def __enter__(self) -> None:
+        self._before.append(thread.grad_enabled)
+        thread.grad_enabled = False
+
+    def __exit__(self, *exception: object) -> None:
+        thread.grad_enabled = self._before.pop()

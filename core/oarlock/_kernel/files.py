@@ -1,0 +1,85 @@
+"""oarlock's one file format: safetensors, with a kind, a version, a JSON document and a checksum."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import zlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from pathlib import Path
+
+    from numpy.typing import NDArray
+
+
+def _checksum(text: str, arrays: Mapping[str, NDArray[Any]]) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        array = arrays[name]
+        checksum = zlib.crc32(f"{name}{array.dtype.name}{list(array.shape)}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
+
+
+def write_file(
+    path: Path, kind: str, version: int, document: object, arrays: Mapping[str, NDArray[Any]]
+) -> None:
+    """Write `path` whole or not at all: a failure leaves the old file as it was."""
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"format": kind, "version": str(version), "document": text, "crc32": _checksum(text, ordered)}
+    content = safetensors.numpy.save(ordered, metadata)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename itself must reach the disk too
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def read_file(path: Path, kind: str, newest_version: int) -> tuple[Any, dict[str, NDArray[Any]]]:
+    """The document and arrays of a file of this kind, once they are known to be whole."""
+    try:
+        with safetensors.safe_open(path, framework="np") as file:
+            metadata = file.metadata() or {}
+            _require_readable(path, metadata, kind, newest_version)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged, or not an oarlock file ({error}); copy it again in binary mode, "
+            "or save it again"
+        ) from error
+    text = metadata.get("document", "")
+    if metadata.get("crc32") != _checksum(text, arrays):
+        raise ValueError(f"{path} is damaged: its checksum does not match; copy it again, or save it again")
+    return json.loads(text), arrays
+
+
+def _require_readable(path: Path, metadata: Mapping[str, str], kind: str, newest_version: int) -> None:
+    if metadata.get("format") != kind:
+        found = repr(metadata["format"]) if "format" in metadata else "plain"
+        raise ValueError(f"{path} is a {found} safetensors file, not an {kind} file; write one with oarlock")
+    version = metadata.get("version", "")
+    if version not in map(str, range(1, newest_version + 1)):
+        raise ValueError(
+            f"{path} has format version {version!r}, and this oarlock reads up to version {newest_version}; "
+            "upgrade oarlock"
+        )

@@ -1,0 +1,27 @@
+"""What plugins may know about a tensor that its users need not."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock._kernel.static.scope import real_storage
+
+if TYPE_CHECKING:
+    from oarlock._kernel.static.program import Program
+    from oarlock._kernel.storage import Storage
+    from oarlock._kernel.tensor import Tensor
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for a value of a Program, and holds none itself."""
+    return tensor._storage.value is not None
+
+
+def program_of(tensor: Tensor) -> Program | None:
+    """The Program that computes `tensor`. Variables and eager tensors have none."""
+    return tensor._storage.program
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    """The cell with the values of `tensor`. For a Program's variable, it is found in the current scope."""
+    return real_storage(tensor._storage)

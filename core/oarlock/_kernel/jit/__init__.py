@@ -1,0 +1,1 @@
+"""Tracing a layer into a model file, and back."""

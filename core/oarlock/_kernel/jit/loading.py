@@ -1,0 +1,147 @@
+"""jit.load: a Layer that runs a saved graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock._kernel.files import read_file
+from oarlock._kernel.jit import model_format
+from oarlock._kernel.jit.tracing import build_results, trace
+from oarlock._kernel.layer import Layer
+from oarlock._kernel.ops.creation import storage_from_numpy, to_tensor
+from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.shapes import Dim, resolve
+from oarlock._kernel.state import overriding, process, thread
+from oarlock._kernel.static.executor import Executor, PreparedProgram
+from oarlock._kernel.static.inputs import InputSpec
+from oarlock._kernel.static.modes import in_dynamic_mode
+from oarlock._kernel.tensor import Parameter, Tensor
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Mapping, Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock._kernel.static.program import Program
+
+
+class _Traced(NamedTuple):
+    program: Program
+    plan: PreparedProgram
+
+
+def load(path: str | os.PathLike[str]) -> TranslatedLayer:
+    """The model that `jit.save` wrote to `path`, in eval mode. The extension may be left out."""
+    source = model_format.model_path(path)
+    if not source.is_file():
+        raise FileNotFoundError(f"there is no model file {source}; give the path that jit.save was given")
+    document, arrays = read_file(source, model_format.KIND, model_format.VERSION)
+    try:
+        return TranslatedLayer(document, arrays, source.name)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+class TranslatedLayer(Layer):
+    """A saved model, from `jit.load`.
+
+    In eval mode it runs a prepared plan. After `train()`, or given an input that needs a gradient, it runs
+    op by op with autograd, like any layer.
+    """
+
+    _traced: _Traced | None = None
+
+    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]], source: str) -> None:
+        super().__init__()
+        self.training = False
+        self.input_spec = [
+            InputSpec(model_format.decode_attribute(item["shape"]), item["dtype"], item["name"])
+            for item in document["inputs"]
+        ]
+        self._document = document
+        self._source = source
+        self._input_names = [str(spec.name) for spec in self.input_spec]
+        self._nodes = [
+            (
+                node["op"],
+                node["inputs"],
+                {k: model_format.decode_attribute(v) for k, v in node["attributes"].items()},
+            )
+            for node in document["nodes"]
+        ]
+        self._paths: list[tuple[str, Tensor]] = []
+        self._variables = [self._restore(variable, arrays) for variable in document["variables"]]
+        self._trace()  # which puts the whole graph through its shape rules
+
+    def _restore(self, variable: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Tensor:
+        storage = storage_from_numpy(model_format.decode_weight(variable, arrays), process.device)
+        storage.pattern = model_format.decode_pattern(variable["pruned"])
+        tensor = (Parameter if variable["parameter"] else Tensor)._wrap(storage)
+        tensor._name, tensor.stop_gradient = variable["name"], not variable["trainable"]
+        self._paths += [(path, tensor) for path in variable["paths"]]
+        return tensor
+
+    def _own_tensors(self) -> list[tuple[str, Tensor]]:
+        return self._paths
+
+    def program(self) -> Program:
+        """The model's graph."""
+        return self._trace().program
+
+    def plan(self) -> PreparedProgram:
+        """What runs in eval mode. Print it to see the steps and their kernels."""
+        return self._trace().plan
+
+    def forward(self, *inputs: Any) -> Any:
+        if len(inputs) != len(self._input_names):
+            raise TypeError(f"this model takes the inputs {self._input_names}, but got {len(inputs)}")
+        differentiated = thread.grad_enabled and (
+            self.training or any(isinstance(item, Tensor) and not item.stop_gradient for item in inputs)
+        )
+        if differentiated or not in_dynamic_mode():
+            outputs = self._replay(*inputs)
+        else:
+            outputs = self.plan()(dict(zip(self._input_names, inputs, strict=True)), return_numpy=False)
+        return build_results(self._document["structure"], outputs)
+
+    def _trace(self) -> _Traced:
+        if self._traced is None:
+            with overriding(thread, origin=self._source):
+                program, _, outputs = trace(self._replay, self.input_spec)
+            build_results(self._document["structure"], outputs)
+            for variable in self._variables:
+                program._value_of(variable)
+            fetches = [program._value_of(tensor).name for tensor in outputs]
+            self._traced = _Traced(program, Executor().prepare(program, self._input_names, fetches))
+        return self._traced
+
+    def _replay(self, *inputs: Any) -> list[Tensor]:
+        values = [
+            item
+            if isinstance(item, Tensor)
+            else to_tensor(item, None if hasattr(item, "dtype") else spec.dtype)
+            for item, spec in zip(inputs, self.input_spec, strict=True)
+        ]
+        sizes = self._free_sizes(values)
+        values += self._variables
+        for name, numbers, attributes in self._nodes:
+            values += find_op(name).apply(
+                *[values[number] for number in numbers], **resolve(attributes, sizes)
+            )
+        return [values[number] for number in self._document["outputs"]]
+
+    def _free_sizes(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        sizes: dict[str, Any] = {}
+        for tensor, spec in zip(inputs, self.input_spec, strict=True):
+            pairs = list(zip(spec.shape, tensor.shape, strict=False))
+            fixed_agree = all(isinstance(want, Dim) or want == got for want, got in pairs)
+            if tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) or not fixed_agree:
+                raise ValueError(
+                    f"input {spec.name!r} is {tensor.spec}, but the model expects {spec.dtype}{list(spec.shape)}"
+                )
+            sizes.update({want.symbols[0]: got for want, got in pairs if isinstance(want, Dim)})
+        return sizes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_traced": None}  # a copy has its own weights, and so needs its own plan

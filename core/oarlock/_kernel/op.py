@@ -1,0 +1,69 @@
+"""The one description of an op."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+
+from oarlock._kernel.dispatch import apply
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+
+    from oarlock._kernel.shapes import Spec
+    from oarlock._kernel.tensor import Tensor
+
+_TRAITS = frozenset({"elementwise", "view", "random"})
+
+
+def _as_traits(traits: Iterable[str]) -> frozenset[str]:
+    if unknown := set(traits) - _TRAITS:
+        raise ValueError(f"unknown op traits {sorted(unknown)}; choose from {sorted(_TRAITS)}")
+    return frozenset(traits)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Op:
+    """An op: tensors go in by position, and attributes by keyword.
+
+    Attributes:
+        name: What backends and model files call it.
+        infer: `infer(*specs, **attributes)` checks the inputs and returns the result's `Spec`, or a list of
+            them for several results.
+        gradient: `gradient(context, *output_grads)` returns a gradient or `None` for each input, written in
+            oarlock's ops.
+        saves: Which values the gradient rule reads from its `GradientContext`.
+        traits: `elementwise` (each result element depends on the same element of the broadcast inputs),
+            `view` (the result may share an input's memory) and `random` (the kernel also gets `seed=`).
+        decomposition: The same computation in simpler ops, for backends without a kernel. Without a
+            gradient rule, the op is differentiated through it.
+    """
+
+    name: str
+    infer: Callable[..., Spec | list[Spec]]
+    gradient: Callable[..., Sequence[Tensor | None]] | None = None
+    saves: Literal["inputs", "outputs", "both", "nothing"] = attrs.field(default="inputs", kw_only=True)
+    traits: frozenset[str] = attrs.field(default=frozenset(), converter=_as_traits, kw_only=True)
+    decomposition: Callable[..., Tensor | Sequence[Tensor]] | None = attrs.field(default=None, kw_only=True)
+
+    def __call__(self, /, *inputs: Tensor, **attributes: Any) -> Tensor:
+        """Compute or record an op that has one result."""
+        (result,) = apply(self, inputs, attributes)
+        return result
+
+    def apply(self, /, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
+        """Compute or record an op that has any number of results."""
+        return apply(self, inputs, attributes)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
+
+
+BUILT_IN: dict[str, Op] = {}
+
+
+def built_in(op: Op) -> Op:
+    """List one of the kernel's own ops."""
+    BUILT_IN[op.name] = op
+    return op

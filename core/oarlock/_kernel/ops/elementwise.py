@@ -1,0 +1,302 @@
+"""Ops that treat each element by itself, with broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from oarlock._kernel import tensor as tensors
+from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float32, promote, promote_with_number
+from oarlock._kernel.op import Op, built_in
+from oarlock._kernel.ops.creation import full, to_tensor
+from oarlock._kernel.shapes import Dim, Shape, Spec, broadcast_shapes
+
+if TYPE_CHECKING:
+    from oarlock._kernel.autograd.graph import GradientContext
+    from oarlock._kernel.tensor import Tensor
+
+Operand: TypeAlias = "Tensor | float | Dim | np.generic | np.ndarray[Any, Any]"
+Partial: TypeAlias = "Callable[[GradientContext, Tensor], Tensor] | None"
+
+_NUMBERS = (int, float, Dim, np.number, np.bool_)
+
+
+def is_operand(item: object) -> TypeGuard[Operand]:
+    return isinstance(item, (tensors.Tensor, np.ndarray, *_NUMBERS))
+
+
+def operands(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
+    """Two tensors of one dtype, from tensors, arrays or numbers."""
+    if isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):
+        if x._storage.spec.dtype is y._storage.spec.dtype:
+            return x, y
+        dtype = promote(x.dtype, y.dtype)
+        return cast(x, dtype), cast(y, dtype)
+    if not isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):
+        return operands(y, x)[::-1]
+    if not isinstance(x, tensors.Tensor) or not is_operand(y):
+        raise TypeError(
+            f"expected a Tensor with a Tensor, array or number, but got {type(x).__name__} and "
+            f"{type(y).__name__}; use oarlock.to_tensor"
+        )
+    if isinstance(y, np.ndarray):
+        return operands(x, to_tensor(y, x.dtype if x.dtype.kind == "f" else None, x.place))
+    dtype = promote_with_number(x.dtype, y)
+    return cast(x, dtype), full((), y, dtype)  # type: ignore[arg-type]
+
+
+def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
+    """Sum `grad` over the axes along which a tensor of `shape` was stretched."""
+    wide = grad._storage.spec.shape
+    if wide == shape:
+        return grad
+    if added := len(wide) - len(shape):
+        grad = grad.sum(axis=range(added))
+    stretched = [axis for axis, size in enumerate(shape) if size == 1 and wide[added + axis] != 1]
+    return grad.sum(axis=stretched, keepdim=True) if stretched else grad
+
+
+def _same_type(*specs: Spec) -> Spec:
+    result = specs[0]
+    for spec in specs[1:]:
+        if spec.dtype != result.dtype:
+            raise TypeError(f"expected one dtype, but got {result.dtype} and {spec.dtype}; use .astype()")
+        if spec.shape != result.shape:
+            result = Spec(broadcast_shapes(result.shape, spec.shape), result.dtype)
+    return result
+
+
+def _arithmetic(*specs: Spec) -> Spec:
+    if specs[0].dtype.kind == "b":
+        raise TypeError("arithmetic needs numbers, but the tensor is bool; convert it with .astype()")
+    return _same_type(*specs)
+
+
+def _floating(*specs: Spec, **attributes: object) -> Spec:
+    if specs[0].dtype.kind != "f":
+        raise TypeError(f"expected floating-point numbers, but got {specs[0].dtype}; use .astype('float32')")
+    return _same_type(*specs)
+
+
+def _comparing(x: Spec, y: Spec) -> Spec:
+    return Spec(_same_type(x, y).shape, bool_)
+
+
+def _choosing(condition: Spec, x: Spec, y: Spec) -> Spec:
+    if condition.dtype != bool_:
+        raise TypeError(f"a condition must be bool, not {condition.dtype}; compare it with something")
+    return _same_type(x, y, Spec(condition.shape, x.dtype))
+
+
+def _define(name: str, infer: Callable[..., Spec], *partials: Partial, **options: Any) -> Op:
+    """An elementwise op, from one gradient function for each input."""
+
+    def gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+        return [
+            unbroadcast(partial(context, grad), context.input_specs[index].shape)
+            if partial is not None and context.needs(index)
+            else None
+            for index, partial in enumerate(partials)
+        ]
+
+    return built_in(Op(name, infer, gradient if partials else None, traits={"elementwise"}, **options))
+
+
+def _passed_on(context: GradientContext, grad: Tensor) -> Tensor:
+    return grad
+
+
+def _negated(context: GradientContext, grad: Tensor) -> Tensor:
+    return -grad
+
+
+def _to_winner(winner: Tensor, loser: Tensor, grad: Tensor) -> Tensor:
+    """A tie splits the gradient in half."""
+    return where(winner == loser, grad * 0.5, where(winner > loser, grad, 0))
+
+
+def _power_gradient(context: GradientContext, grad: Tensor) -> Tensor:
+    exponent: float = context.attributes["exponent"]
+    return grad * exponent * context.input(0) ** (exponent - 1) if exponent else grad * 0
+
+
+# In the rules, `c` is the context and `g` the gradient of the result.
+ADD = _define("add", _arithmetic, _passed_on, _passed_on, saves="nothing")
+SUBTRACT = _define("subtract", _arithmetic, _passed_on, _negated, saves="nothing")
+MULTIPLY = _define("multiply", _arithmetic, lambda c, g: g * c.input(1), lambda c, g: g * c.input(0))
+DIVIDE = _define(
+    "divide", _floating, lambda c, g: g / c.input(1), lambda c, g: -g * (c.input(0) / c.input(1)) / c.input(1)
+)
+MAXIMUM = _define(
+    "maximum",
+    _arithmetic,
+    lambda c, g: _to_winner(c.input(0), c.input(1), g),
+    lambda c, g: _to_winner(c.input(1), c.input(0), g),
+)
+MINIMUM = _define(
+    "minimum",
+    _arithmetic,
+    lambda c, g: _to_winner(c.input(1), c.input(0), g),
+    lambda c, g: _to_winner(c.input(0), c.input(1), g),
+)
+WHERE = _define(
+    "where", _choosing, None, lambda c, g: where(c.input(0), g, 0), lambda c, g: where(c.input(0), 0, g)
+)
+EQUAL = _define("equal", _comparing)
+NOT_EQUAL = _define("not_equal", _comparing)
+LESS_THAN = _define("less_than", _comparing)
+LESS_EQUAL = _define("less_equal", _comparing)
+
+COPY = _define("copy", _same_type, _passed_on, saves="nothing")
+CAST = _define(
+    "cast",
+    lambda x, *, dtype: Spec(x.shape, dtype),
+    lambda c, g: cast(g, c.input_specs[0].dtype),
+    saves="nothing",
+)
+NEG = _define("neg", _arithmetic, _negated, saves="nothing")
+ABS = _define("abs", _arithmetic, lambda c, g: where(c.input(0) > 0, g, where(c.input(0) < 0, -g, 0)))
+POW = _define("pow", _floating, _power_gradient)
+SQRT = _define("sqrt", _floating, lambda c, g: g * 0.5 / c.output(), saves="outputs")
+EXP = _define("exp", _floating, lambda c, g: g * c.output(), saves="outputs")
+LOG = _define("log", _floating, lambda c, g: g / c.input(0))
+TANH = _define("tanh", _floating, lambda c, g: g * (1 - square(c.output())), saves="outputs")
+SIGMOID = _define(
+    "sigmoid",
+    _floating,
+    lambda c, g: g * c.output() * (1 - c.output()),
+    saves="outputs",
+    decomposition=lambda x: 1 / (1 + exp(-x)),
+)
+RELU = _define(
+    "relu",
+    _floating,
+    lambda c, g: where(c.output() > 0, g, 0),
+    saves="outputs",
+    decomposition=lambda x: maximum(x, 0),
+)
+
+
+def add(x: Operand, y: Operand) -> Tensor:
+    """`x + y`."""
+    return ADD(*operands(x, y))
+
+
+def subtract(x: Operand, y: Operand) -> Tensor:
+    """`x - y`."""
+    return SUBTRACT(*operands(x, y))
+
+
+def multiply(x: Operand, y: Operand) -> Tensor:
+    """`x * y`."""
+    return MULTIPLY(*operands(x, y))
+
+
+def divide(x: Operand, y: Operand) -> Tensor:
+    """`x / y`. Integers are divided as float32."""
+    x, y = operands(x, y)
+    return DIVIDE(x, y) if x.dtype.kind == "f" else DIVIDE(cast(x, float32), cast(y, float32))
+
+
+def maximum(x: Operand, y: Operand) -> Tensor:
+    """The larger of each pair, or NaN if either is. A tie splits the gradient."""
+    return MAXIMUM(*operands(x, y))
+
+
+def minimum(x: Operand, y: Operand) -> Tensor:
+    """The smaller of each pair, or NaN if either is. A tie splits the gradient."""
+    return MINIMUM(*operands(x, y))
+
+
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    if not isinstance(x, tensors.Tensor) and not isinstance(y, tensors.Tensor):
+        x = to_tensor(x)
+    return WHERE(condition, *operands(x, y))
+
+
+def equal(x: Operand, y: Operand) -> Tensor:
+    """`x == y`."""
+    return EQUAL(*operands(x, y))
+
+
+def not_equal(x: Operand, y: Operand) -> Tensor:
+    """`x != y`."""
+    return NOT_EQUAL(*operands(x, y))
+
+
+def less_than(x: Operand, y: Operand) -> Tensor:
+    """`x < y`."""
+    return LESS_THAN(*operands(x, y))
+
+
+def less_equal(x: Operand, y: Operand) -> Tensor:
+    """`x <= y`."""
+    return LESS_EQUAL(*operands(x, y))
+
+
+def greater_than(x: Operand, y: Operand) -> Tensor:
+    """`x > y`."""
+    return less_than(y, x)
+
+
+def greater_equal(x: Operand, y: Operand) -> Tensor:
+    """`x >= y`."""
+    return less_equal(y, x)
+
+
+def clone(x: Tensor) -> Tensor:
+    """A copy that gradients flow through."""
+    return COPY(x)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` as another dtype, or `x` itself if it has that dtype already."""
+    wanted: DType = as_dtype(dtype)
+    return x if x.dtype == wanted else CAST(x, dtype=wanted)
+
+
+def neg(x: Tensor) -> Tensor:
+    """`-x`."""
+    return NEG(x)
+
+
+def abs(x: Tensor) -> Tensor:
+    """The absolute value. Its gradient at zero is zero."""
+    return ABS(x)
+
+
+def square(x: Tensor) -> Tensor:
+    """`x * x`."""
+    return MULTIPLY(x, x)
+
+
+def pow(x: Tensor, y: float) -> Tensor:
+    """`x` to the power of the number `y`."""
+    if not isinstance(y, int | float | np.number):
+        raise TypeError(f"the exponent must be a number, not {type(y).__name__}; use exp(y * log(x))")
+    if y == 2:
+        return square(x)
+    return POW(x, exponent=float(y))
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    return SQRT(x)
+
+
+def exp(x: Tensor) -> Tensor:
+    """e to the power of `x`."""
+    return EXP(x)
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return LOG(x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return TANH(x)

@@ -1,0 +1,124 @@
+"""Ops that combine the elements along some axes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock._kernel.dtypes import DTypeLike, int64
+from oarlock._kernel.op import Op, built_in
+from oarlock._kernel.ops.elementwise import cast, exp, log, where
+from oarlock._kernel.ops.movement import RESHAPE, as_axes
+from oarlock._kernel.shapes import Spec, as_axis, element_count
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from oarlock._kernel.autograd.graph import GradientContext
+    from oarlock._kernel.tensor import Tensor
+
+
+def _reduced(x: Spec, *, axes: tuple[int, ...], keepdim: bool) -> Spec:
+    if axes != as_axes(axes, len(x.shape)):
+        raise ValueError(f"axes {list(axes)} must be sorted and counted from the front")
+    sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+    return Spec(tuple(sizes), x.dtype)
+
+
+def _averaged(x: Spec, *, axes: tuple[int, ...], keepdim: bool) -> Spec:
+    if x.dtype.kind != "f":
+        raise TypeError(f"mean needs floating-point numbers, not {x.dtype}; use .astype('float32')")
+    return _reduced(x, axes=axes, keepdim=keepdim)
+
+
+def _position(x: Spec, *, axis: int, keepdim: bool) -> Spec:
+    return Spec(_reduced(x, axes=(axis,), keepdim=keepdim).shape, int64)
+
+
+def _normalised(x: Spec, *, axis: int) -> Spec:
+    if x.dtype.kind != "f":
+        raise TypeError(f"softmax needs floating-point numbers, not {x.dtype}; use .astype('float32')")
+    as_axis(axis, len(x.shape))
+    return x
+
+
+def _with_kept_axes(context: GradientContext, result: Tensor) -> Tensor:
+    """A result or its gradient, shaped to broadcast against the input."""
+    if context.attributes["keepdim"] or not result.ndim:
+        return result
+    kept = _reduced(context.input_specs[0], axes=context.attributes["axes"], keepdim=True)
+    return RESHAPE(result, shape=kept.shape)
+
+
+def _sum_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    return [_with_kept_axes(context, grad).broadcast_to(context.input_specs[0].shape)]
+
+
+def _mean_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    shape = context.input_specs[0].shape
+    return _sum_gradient(context, grad / element_count(shape[axis] for axis in context.attributes["axes"]))
+
+
+def _max_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    largest = context.input(0) == _with_kept_axes(context, context.output())
+    return [where(largest, _with_kept_axes(context, grad), 0)]
+
+
+def _softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    result = context.output()
+    return [result * (grad - sum(grad * result, context.attributes["axis"], keepdim=True))]
+
+
+def _log_softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    return [grad - exp(context.output()) * sum(grad, context.attributes["axis"], keepdim=True)]
+
+
+def _mean_parts(x: Tensor, *, axes: tuple[int, ...], keepdim: bool) -> Tensor:
+    return SUM(x, axes=axes, keepdim=keepdim) / element_count(x.shape[axis] for axis in axes)
+
+
+def _softmax_parts(x: Tensor, *, axis: int) -> Tensor:
+    powers = exp(x - max(x, axis, keepdim=True))
+    return powers / sum(powers, axis, keepdim=True)
+
+
+def _log_softmax_parts(x: Tensor, *, axis: int) -> Tensor:
+    shifted = x - max(x, axis, keepdim=True)
+    return shifted - log(sum(exp(shifted), axis, keepdim=True))
+
+
+SUM = built_in(Op("sum", _reduced, _sum_gradient, saves="nothing"))
+MAX = built_in(Op("max", _reduced, _max_gradient, saves="both"))
+ARGMAX = built_in(Op("argmax", _position))
+MEAN = built_in(Op("mean", _averaged, _mean_gradient, saves="nothing", decomposition=_mean_parts))
+SOFTMAX = built_in(
+    Op("softmax", _normalised, _softmax_gradient, saves="outputs", decomposition=_softmax_parts)
+)
+LOG_SOFTMAX = built_in(
+    Op("log_softmax", _normalised, _log_softmax_gradient, saves="outputs", decomposition=_log_softmax_parts)
+)
+
+
+def sum(
+    x: Tensor, axis: int | Iterable[int] | None = None, dtype: DTypeLike | None = None, keepdim: bool = False
+) -> Tensor:
+    """The sum along `axis`; of everything by default. Booleans and integers are summed as int64."""
+    if dtype is not None or x.dtype.kind != "f":
+        x = cast(x, int64 if dtype is None else dtype)
+    return SUM(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
+
+
+def mean(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = False) -> Tensor:
+    """The mean along `axis`; of everything by default."""
+    return MEAN(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
+
+
+def max(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = False) -> Tensor:
+    """The largest element along `axis`. As in Paddle, each of several ties gets the whole gradient."""
+    return MAX(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
+
+
+def argmax(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the largest element along `axis`; in the flattened tensor by default."""
+    if axis is None:
+        return ARGMAX(x.flatten(), axis=0, keepdim=False).reshape([1] * x.ndim if keepdim else [])
+    return ARGMAX(x, axis=as_axis(axis, x.ndim), keepdim=bool(keepdim))

@@ -1,0 +1,54 @@
+"""Modules that plugins mount inside oarlock, such as `oarlock.incubate.asp`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING
+
+from oarlock._kernel.plugins.manager import table
+from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+def _mounted() -> dict[str, str]:
+    return table("namespaces", lambda: merge_offers("oarlock_namespaces", "namespace"))
+
+
+def mounted_attributes(package: str) -> Callable[[str], ModuleType]:
+    """A module-level `__getattr__` that finds what is mounted in `package`."""
+
+    def find(name: str) -> ModuleType:
+        missing = f"module {package!r} has no attribute {name!r}"
+        # Tools probe for private names, and `from package import module` asks before it imports the
+        # module. Neither should load the plugins.
+        if name.startswith("_") or getattr(sys.modules[package].__spec__, "_initializing", False):
+            raise AttributeError(missing)
+        if (target := _mounted().get(f"{package}.{name}")) is None:
+            raise AttributeError(f"{missing}.{absent_plugins_hint()}")
+        return importlib.import_module(target)
+
+    return find
+
+
+class _MountImporter:
+    """Makes `import oarlock.incubate.asp` work. It is asked last, after the real files."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("oarlock.") or name not in _mounted():
+            return None
+        return importlib.util.spec_from_loader(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_mounted()[module.__name__])
+
+
+sys.meta_path.append(_MountImporter())

@@ -1,0 +1,103 @@
+"""All of oarlock's ambient state: what belongs to the process, and what belongs to each thread."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from oarlock._kernel.autograd.hooks import HookList
+    from oarlock._kernel.plugins.manager import PluginManager
+    from oarlock._kernel.shapes import Size
+    from oarlock._kernel.static.program import Program
+    from oarlock._kernel.static.scope import Scope
+    from oarlock._kernel.storage import Storage
+    from oarlock._kernel.tensor import Tensor
+
+Role = Literal["initialize", "forward", "backward", "optimize"]
+
+stamps = itertools.count(1)
+"""Numbers that are never reused, for ids and for telling that something has changed."""
+
+
+class Process:
+    """State that all threads share. What is `None` here is made on first use."""
+
+    def __init__(self) -> None:
+        self.plugins: PluginManager | None = None
+        self.tables: dict[Any, Any] = {}  # what the plugins offer; replaced when they change
+        self.plugin_stamp = next(stamps)  # changes when a plugin comes or goes
+        self.hook_stamp = next(stamps)  # changes when a hook on a program's tensor does
+        self.save_pre_hooks: HookList | None = None
+        self.static_mode = False
+        self.programs: tuple[Program, Program] | None = None
+        self.scope: Scope | None = None
+        self.device = "cpu"
+        self.seed = secrets.randbits(64)
+        self.draws = itertools.count()
+        self.name_counts: Counter[str] = Counter()
+        self.name_prefix = ""
+
+
+class Thread(threading.local):
+    """State that each thread has to itself."""
+
+    grad_enabled: bool = True
+    records: bool | None = None  # None follows `Process.static_mode`
+    programs: tuple[Program, Program | None] | None = None  # main and startup; a trace has no startup
+    role: Role = "forward"
+    origin: str | None = None  # where recorded ops come from, when that is a file and not the user's code
+    requirements: list[tuple[Size, Size]] | None = None  # sizes that the op being recorded needs equal
+    scope: Scope | None = None
+    backward_depth: int = 0
+    updated_leaves: dict[int, Tensor] | None = None
+    final_hooks: HookList | None = None
+    # While a plan runs, its hooks find real values behind the program's symbolic tensors here.
+    live_gradients: dict[int, Tensor | None] | None = None
+    live_feeds: dict[str, Storage] | None = None
+
+
+process = Process()
+thread = Thread()
+lock = threading.RLock()
+"""Guards the rare changes to `process`: first uses, generated names and hook lists."""
+
+
+@contextmanager
+def overriding(owner: object, **values: Any) -> Iterator[None]:
+    """Set attributes for a block."""
+    before = {name: getattr(owner, name) for name in values}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Run a block as if oarlock had just been imported, and put everything back afterwards.
+
+    This covers plugins, hooks, static mode, default programs, scope, device, names and random state.
+    """
+    thread_defaults = {name: getattr(Thread, name) for name in Thread.__annotations__}
+    with overriding(process, **vars(Process())), overriding(thread, **thread_defaults):
+        yield
+
+
+def seed(seed: int) -> None:
+    """Make the random ops that follow repeatable, in eager mode and in plans."""
+    process.seed, process.draws = int(seed) % 2**64, itertools.count()
+
+
+def next_seed() -> int:
+    """A different seed for each draw, so that backends keep no random state of their own."""
+    return process.seed << 64 | next(process.draws)

@@ -1,0 +1,95 @@
+"""Checking what a plan is fed, and reading the free sizes off it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock._kernel.shapes import Dim, resolve, symbols_in
+from oarlock._kernel.static.scope import real_storage
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Iterable, Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock._kernel.static.program import Node, Value
+    from oarlock_hookspecs import Array, Backend
+
+
+def _expectation(value: Value) -> str:
+    shape = [None if isinstance(size, Dim) else size for size in value.spec.shape]
+    return f"the program expects {value.spec.dtype} of shape {shape} (declared at {value.origin})"
+
+
+def missing_feed(value: Value, given: Collection[str]) -> KeyError:
+    return KeyError(f"feed {value.name!r} is missing: {_expectation(value)}, but got only {list(given)}")
+
+
+def require_mapping(feed: object) -> None:
+    if not isinstance(feed, Mapping):
+        raise TypeError(f"feed must be a dict from names to arrays, not {type(feed).__name__}")
+
+
+def as_feed(value: Value, given: object, backend: Backend) -> tuple[Array, tuple[Any, ...]]:
+    """What was fed for `value`, on the device, and its shape."""
+    if isinstance(given, Tensor):
+        storage = real_storage(given._storage)
+        if storage.device == backend.device and storage.spec.dtype == value.spec.dtype:
+            return storage.share(), storage.spec.shape
+        given = given.numpy()
+    array = np.asarray(given) if hasattr(given, "dtype") else _from_python(value, given)
+    if array.dtype != value.spec.dtype:
+        raise ValueError(
+            f"feed {value.name!r} is {array.dtype}, but {_expectation(value)}; "
+            f"convert it with .astype({value.spec.dtype.name!r})"
+        )
+    return backend.from_numpy(array), array.shape
+
+
+def _from_python(value: Value, given: object) -> NDArray[Any]:
+    """Lists and numbers have no dtype of their own, so they take the declared one where that loses nothing."""
+    dtype = value.spec.dtype
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(f"feed {value.name!r} is not rectangular, but {_expectation(value)}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"feed {value.name!r} is {type(given).__name__}, not numbers; {_expectation(value)}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    return converted if dtype.kind == "f" or np.array_equal(converted, array) else array
+
+
+def bind_sizes(
+    feeds: Sequence[Value], shapes: Sequence[tuple[int, ...]], nodes: Iterable[Node]
+) -> dict[str, int]:
+    """The size of each symbol, once `shapes` are known to suit the feeds and the ops that use them."""
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for value, shape in zip(feeds, shapes, strict=True):
+        declared = value.spec.shape
+        fed = f"feed {value.name!r} has shape {list(shape)}"
+        pairs = list(zip(declared, shape, strict=False))
+        if len(shape) != len(declared) or any(isinstance(want, int) and want != got for want, got in pairs):
+            raise ValueError(f"{fed}, but {_expectation(value)}")
+        for axis, (want, got) in enumerate(pairs):
+            if isinstance(want, Dim):
+                (symbol,) = want.symbols
+                if sizes.setdefault(symbol, got) != got:
+                    raise ValueError(f"{fed}, but axis {axis} is {symbol!r}, and {sources[symbol]}")
+                sources.setdefault(symbol, f"{fed} ({got} on axis {axis})")
+
+    for node in nodes:
+        for pair in node.requirements:
+            first, second = resolve(pair, sizes)
+            if first != second:
+                fed = " and ".join(dict.fromkeys(sources[symbol] for symbol in symbols_in(pair)))
+                raise ValueError(
+                    f"{fed}, but {node.op.name} at {node.origin} needs the sizes {first} and {second} to be "
+                    "equal. A size declared as None never broadcasts; declare it as 1 for that"
+                )
+    return sizes

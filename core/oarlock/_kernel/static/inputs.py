@@ -1,0 +1,67 @@
+"""Declaring what a program is fed."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import attrs
+
+from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype
+from oarlock._kernel.shapes import Dim, Size, Spec
+from oarlock._kernel.static.modes import recording_program
+from oarlock._kernel.static.program import Value, user_line
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+DeclaredSize = int | str | Dim | None
+
+
+def _as_tuple(shape: Iterable[DeclaredSize]) -> tuple[DeclaredSize, ...]:
+    return tuple(shape)
+
+
+def _as_dtype(dtype: DTypeLike) -> DType:
+    return as_dtype(dtype)
+
+
+@attrs.frozen
+class InputSpec:
+    """An input of a model to be saved. Its shape is written as for `data`."""
+
+    shape: tuple[DeclaredSize, ...] = attrs.field(converter=_as_tuple)
+    dtype: DType = attrs.field(default="float32", converter=_as_dtype)
+    name: str | None = None
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, name: str | None = None) -> InputSpec:
+        """The exact shape and dtype of `tensor`."""
+        return cls(tensor.shape, tensor.dtype, name)
+
+
+def data(name: str, shape: Iterable[DeclaredSize], dtype: DTypeLike | None = None) -> Tensor:
+    """Declare a feed. A size of `None` or -1 is free; a string is a free size that other feeds can share."""
+    program = recording_program()
+    if program is None:
+        raise RuntimeError(
+            "static.data needs static mode; call oarlock.enable_static(), or use program_guard"
+        )
+    if not isinstance(name, str):
+        raise TypeError(f"a feed's name must be a string, not {name!r}; call data(name, shape, dtype)")
+    sizes = tuple(_declared_size(name, axis, size) for axis, size in enumerate(shape))
+    value = program._declare(Value(name, Spec(sizes, as_dtype(dtype)), "feed", user_line()))
+    return Tensor._wrap(program._storage_for(value))
+
+
+def _declared_size(name: str, axis: int, size: DeclaredSize) -> Size:
+    if isinstance(size, Dim) and size == Dim(size.symbols[:1]):
+        return size
+    if isinstance(size, str):
+        return Dim((size,))
+    if size is None or size == -1 or isinstance(size, Dim):
+        return Dim((f"{name}.{axis}",))
+    if operator.index(size) < 0:
+        raise ValueError(f"axis {axis} of {name!r} cannot have size {size}; write None for a free size")
+    return int(size)

@@ -1,0 +1,130 @@
+"""The rewrites that turn a program's nodes into a plan's. Each takes a list of nodes and returns a new one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from oarlock._kernel.dispatch import decompose
+from oarlock._kernel.ops.elementwise import COPY
+from oarlock._kernel.static.modes import tracing
+from oarlock._kernel.static.program import Node, Program, Value
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable, Mapping, Sequence
+
+    from oarlock._kernel.plugins.backends import Device
+
+
+def is_callback(node: Node) -> bool:
+    """Whether `node` is a place where Python hooks fire."""
+    return "site" in node.attributes
+
+
+def is_constant(node: Node, constants: Container[Value] = ()) -> bool:
+    """Whether `node` computes a scalar from sizes and other such scalars alone."""
+    return (
+        len(node.outputs) == 1
+        and node.outputs[0].spec.shape == ()
+        and "random" not in node.op.traits
+        and not is_callback(node)
+        and all(value in constants for value in node.inputs)
+    )
+
+
+def _renamed(node: Node, names: Mapping[Value, Value]) -> Node:
+    if not any(value in names for value in node.inputs + node.outputs):
+        return node
+    inputs, outputs = (
+        tuple(names.get(value, value) for value in side) for side in (node.inputs, node.outputs)
+    )
+    return attrs.evolve(node, inputs=inputs, outputs=outputs)
+
+
+def drop_idle_hook_sites(nodes: Sequence[Node], fetches: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+    """Remove the places for hooks that have none."""
+    hooked = {node for node in nodes if is_callback(node) and node.attributes["site"].has_hooks()}
+    kept: list[Node] = []
+    replaced: dict[Value, Value] = {}
+    for node in nodes:
+        # Any hook may add a final hook, so once there are hooks, a backward always ends in a callback.
+        needed = node in hooked or (hooked and node.op.name == "reduce_and_final_hooks")
+        if is_callback(node) and not needed:
+            sources = [replaced.get(value, value) for value in node.inputs]
+            replaced.update(zip(node.outputs, sources, strict=True))
+        else:
+            kept.append(_renamed(node, replaced))
+    return kept, [replaced.get(value, value) for value in fetches]
+
+
+def drop_unused(nodes: Sequence[Node], fetches: Iterable[Value]) -> list[Node]:
+    """Keep what is fetched, what changes a variable or fires a hook, and what those need."""
+    needed, kept = set(fetches), []
+    for node in reversed(nodes):
+        if node.assigned or is_callback(node) or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def copy_before_viewing_variables(nodes: Sequence[Node], scratch: Program) -> list[Node]:
+    """A compiled plan updates variables in place, which a view of one must not see."""
+    assigned = {node.assigned for node in nodes}
+    result = []
+    for node in nodes:
+        if "view" in node.op.traits:
+            copies = {
+                value: attrs.evolve(scratch._append(COPY, [value], value.spec, {}), role=node.role)
+                for value in node.inputs
+                if value in assigned
+            }
+            result += copies.values()
+            node = _renamed(node, {value: copy.outputs[0] for value, copy in copies.items()})
+        result.append(node)
+    return result
+
+
+def expand_composites(nodes: Sequence[Node], scratch: Program, device: Device) -> list[Node]:
+    """Replace a composite op by its parts where it has no kernel, or where the parts can be compiled."""
+
+    def expand(node: Node) -> list[Node]:
+        has_kernel = node.op.name in device.kernels
+        settled = has_kernel and (device.compiler is None or is_constant(node))
+        if node.op.decomposition is None or settled or is_compiled(node, device):
+            return [node]
+        parts = [piece for part in _parts_of(node, scratch) for piece in expand(part)]
+        parts_compile = all(is_compiled(part, device) or is_constant(part) for part in parts)
+        return parts if parts_compile or not has_kernel else [node]
+
+    return [part for node in nodes for part in expand(node)]
+
+
+def is_compiled(node: Node, device: Device) -> bool:
+    """Whether the device's compiler takes `node`. Initialisers run once, and are not worth compiling."""
+    if node.role == "initialize" or is_callback(node):
+        return False
+    return device.compiler is not None and device.compiler.supports(node)
+
+
+def _parts_of(node: Node, scratch: Program) -> list[Node]:
+    start = len(scratch._nodes)
+    with tracing(scratch):
+        inputs = [Tensor._wrap(scratch._storage_for(value)) for value in node.inputs]
+        results = decompose(node.op, inputs, node.attributes)
+        made = {value for part in scratch._nodes[start:] for value in part.outputs}
+        names: dict[Value, Value] = {}
+        for result, output in zip(results, node.outputs, strict=True):
+            value = scratch._value_of(result)
+            if result.dtype != output.spec.dtype or not _can_match(result, output):
+                raise TypeError(f"the decomposition of {node.op.name} gives {result.spec}, not {output.spec}")
+            names[value if value in made and value not in names else scratch._value_of(COPY(result))] = output
+    parts = scratch._nodes[start:]
+    return [attrs.evolve(_renamed(part, names), role=node.role, origin=node.origin) for part in parts]
+
+
+def _can_match(result: Tensor, output: Value) -> bool:
+    pairs = zip(result.shape, output.spec.shape, strict=False)
+    fixed_sizes_agree = all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+    return result.ndim == len(output.spec.shape) and fixed_sizes_agree

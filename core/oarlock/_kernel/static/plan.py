@@ -1,0 +1,211 @@
+"""Plan: a program prepared for given feeds and fetches."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from oarlock._kernel.shapes import Spec, resolve, symbols_in
+from oarlock._kernel.static import passes
+from oarlock._kernel.static.callbacks import CallbackSegment, hooks_running
+from oarlock._kernel.static.feeds import as_feed, bind_sizes, missing_feed
+from oarlock._kernel.static.fusion import group_nodes
+from oarlock._kernel.static.liveness import lifetimes
+from oarlock._kernel.static.segment import InterpretedSegment, Segment, bind_kernel
+from oarlock._kernel.static.variables import Variables
+from oarlock._kernel.storage import Storage
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping, Sequence
+
+    from oarlock._kernel.plugins.backends import Device
+    from oarlock._kernel.static.program import Node, Program, Value
+    from oarlock._kernel.static.scope import Scope
+    from oarlock_hookspecs import Array, CompiledSegment, SegmentRunner
+
+_SHAPES_KEPT = 32  # sets of feed shapes whose bindings a plan remembers
+
+
+class _Step(NamedTuple):
+    segment: Segment
+    compiled: CompiledSegment
+    finished: list[Value]  # results that nothing needs after this step
+
+
+class _Sized(NamedTuple):
+    """What follows from one set of feed shapes."""
+
+    constants: dict[Value, Array]
+    runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value]]]
+    fetch_specs: list[Spec]
+
+
+class Plan:
+    """All that can be settled before a program is fed. It never changes, and binds its scope on each run."""
+
+    def __init__(
+        self, program: Program, feed_names: Collection[str], fetches: Sequence[Value], device: Device
+    ) -> None:
+        scratch = program.clone()  # the passes record their new nodes here
+        nodes, fetches = passes.drop_idle_hook_sites(program._nodes, fetches)
+        self._checked_nodes = nodes = passes.drop_unused(nodes, fetches)
+        self._feeds = _fed_values(program, feed_names, nodes, fetches)
+        nodes = passes.expand_composites(nodes, scratch, device)
+        nodes = passes.copy_before_viewing_variables(passes.drop_unused(nodes, fetches), scratch)
+
+        self._constants: dict[Value, Node] = {}
+        for node in nodes:
+            if passes.is_constant(node, self._constants):
+                self._constants[node.outputs[0]] = node
+        nodes = [node for node in nodes if not passes.is_constant(node, self._constants)]
+
+        self._device = device
+        self._fetches = list(zip(fetches, _shares_memory(fetches, nodes), strict=True))
+        self._variables = Variables(scratch, nodes, fetches, device.backend.device)
+        self._steps = self._compile(nodes, fetches)
+        self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
+        self._sized = functools.lru_cache(_SHAPES_KEPT)(
+            functools.partial(
+                _bind, self._feeds, self._checked_nodes, self._constants, self._steps, fetches, device
+            )
+        )
+
+    def _compile(self, nodes: Sequence[Node], fetches: Sequence[Value]) -> list[_Step]:
+        device = self._device
+
+        def kind(node: Node) -> object:
+            return node if passes.is_callback(node) else passes.is_compiled(node, device)
+
+        groups = group_nodes([list(run) for _, run in itertools.groupby(nodes, kind)], fetches)
+        spans = lifetimes(groups)
+        mutable = frozenset(node.assigned for node in nodes if node.assigned)
+        steps = []
+        for index, group in enumerate(groups):
+            inputs = tuple(v for v in group.inputs if v.kind != "state" and v not in self._constants)
+            segment = Segment(group.nodes, inputs, group.outputs, mutable, device)
+            compiled: CompiledSegment
+            if passes.is_callback(group.nodes[0]):
+                compiled = CallbackSegment(segment)
+            elif device.compiler is not None and passes.is_compiled(group.nodes[0], device):
+                compiled = device.compiler.compile(segment)
+            else:
+                compiled = InterpretedSegment(segment)
+            finished = [v for v in inputs if v in spans and spans[v].stop == index + 1 and v not in fetches]
+            steps.append(_Step(segment, compiled, finished))
+        return steps
+
+    def run(self, feed: Mapping[str, object], scope: Scope, return_numpy: bool) -> list[Any]:
+        backend = self._device.backend
+        arrays: dict[Value, Array] = {}
+        shapes = []
+        for value in self._feeds:
+            if value.name not in feed:
+                raise missing_feed(value, feed)
+            arrays[value], shape = as_feed(value, feed[value.name], backend)
+            shapes.append(shape)
+        sized = self._sized(tuple(shapes))
+        state = self._variables.bind(scope)
+
+        if self._hooked_leaves is None:
+            _run_steps(sized, arrays, state)
+        else:
+            fed = {
+                value.name: Storage(Spec(shape, value.spec.dtype), arrays[value], backend.device)
+                for value, shape in zip(self._feeds, shapes, strict=True)
+            }
+            with hooks_running(scope, self._hooked_leaves, fed):
+                _run_steps(sized, arrays, state)
+
+        results = []
+        for (value, shared), spec in zip(self._fetches, sized.fetch_specs, strict=True):
+            array = (
+                arrays[value]
+                if value in arrays
+                else state[value].array
+                if value in state
+                else sized.constants[value]
+            )
+            if shared:
+                array = self._device.kernels["copy"](array)
+            if return_numpy:
+                results.append(np.asarray(backend.to_numpy(array)))
+            else:
+                results.append(Tensor._wrap(Storage(spec, array, backend.device)))
+        return results
+
+    def describe(self, scope: Scope) -> str:
+        """The steps and their kernels, as chosen for the weights now in `scope`."""
+        state = self._variables.available(scope)
+        lines = [line for step in self._steps for line in step.compiled.describe(state)]
+        feeds = ", ".join(f"{value.name}: {value.spec}" for value in self._feeds) or "nothing"
+        fetches = ", ".join(value.name for value, _ in self._fetches) or "nothing"
+        width = max((len(line.kernel) for line in lines), default=0)
+        text = [
+            f"Plan of {len(lines)} steps on {self._device.backend.device}; feeds {feeds}; fetches {fetches}"
+        ]
+        text += [
+            f"{index:4}  {line.kernel:{width}}  {_summary(line.nodes)}" for index, line in enumerate(lines)
+        ]
+        return "\n".join(text)
+
+
+def _run_steps(sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]) -> None:
+    for runner, inputs, outputs, finished in sized.runners:
+        arrays.update(zip(outputs, runner([arrays[value] for value in inputs], state), strict=True))
+        for value in finished:
+            del arrays[value]
+
+
+def _bind(
+    feeds: Sequence[Value],
+    checked_nodes: Sequence[Node],
+    constant_nodes: Mapping[Value, Node],
+    steps: Sequence[_Step],
+    fetches: Sequence[Value],
+    device: Device,
+    shapes: Sequence[tuple[int, ...]],
+) -> _Sized:
+    sizes = bind_sizes(feeds, shapes, checked_nodes)
+    constants: dict[Value, Array] = {}
+    for value, node in constant_nodes.items():
+        (constants[value],) = bind_kernel(node, device, sizes)(*[constants[one] for one in node.inputs])
+    runners = []
+    for segment, compiled, finished in steps:
+        used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
+        runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
+    return _Sized(constants, runners, [Spec(resolve(v.spec.shape, sizes), v.spec.dtype) for v in fetches])
+
+
+def _fed_values(
+    program: Program, feed_names: Collection[str], nodes: Sequence[Node], fetches: Sequence[Value]
+) -> list[Value]:
+    """The declared feeds that are given. Each one whose values or free sizes are needed must be."""
+    declared = [value for value in program._values.values() if value.kind == "feed"]
+    fed = [value for value in declared if value.name in feed_names]
+    used = {*fetches, *(value for node in nodes for value in node.inputs)}
+    symbols = set(symbols_in(tuple((node.attributes, node.requirements) for node in nodes)))
+    symbols.update(symbols_in(tuple(value.spec.shape for value in used)))
+    symbols.difference_update(symbols_in(tuple(value.spec.shape for value in fed)))
+    for value in declared:
+        if value not in fed and (value in used or not symbols.isdisjoint(symbols_in(value.spec.shape))):
+            raise missing_feed(value, feed_names)
+    return fed
+
+
+def _shares_memory(fetches: Sequence[Value], nodes: Sequence[Node]) -> list[bool]:
+    """For each fetch, whether it must be copied to be the caller's alone."""
+    plain = [node for node in nodes if "view" not in node.op.traits and not passes.is_callback(node)]
+    fresh = {value for node in plain for value in node.outputs}
+    return [value not in fresh or value in fetches[:index] for index, value in enumerate(fetches)]
+
+
+def _summary(nodes: Sequence[Node]) -> str:
+    if len(nodes) == 1:
+        return repr(nodes[0])
+    assigned = dict.fromkeys(node.assigned.name for node in nodes if node.assigned)
+    results = ", ".join(assigned or (value.name for value in nodes[-1].outputs))
+    return f"{results} = {' > '.join(node.op.name for node in nodes)}"

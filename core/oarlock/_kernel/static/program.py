@@ -1,0 +1,208 @@
+"""Program: a list of ops over named values."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+
+from oarlock._kernel import tensor as tensors
+from oarlock._kernel.shapes import Size, Spec
+from oarlock._kernel.state import Role, process, stamps, thread
+from oarlock._kernel.storage import Storage
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping, Sequence
+
+    from oarlock._kernel.op import Op
+    from oarlock._kernel.tensor import Parameter, Tensor
+
+
+@attrs.frozen(eq=False, repr=False)
+class Value:
+    """Something that a program names: a feed, a variable of the scope ("state"), or an op's result.
+
+    A result is computed once. A variable is read as it is at that point, and `assign` ops change it.
+    """
+
+    name: str
+    spec: Spec
+    kind: Literal["feed", "state", "result"]
+    origin: str  # the user's file and line
+    fill_value: float | None = None  # what a variable starts as, if that is a constant
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@attrs.frozen(eq=False, repr=False)
+class Node:
+    """One use of an op in a program."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attributes: Mapping[str, Any]
+    role: Role
+    origin: str
+    requirements: tuple[tuple[Size, Size], ...] = ()  # pairs of sizes that the feeds must make equal
+
+    @property
+    def assigned(self) -> Value | None:
+        """The variable that this node writes to."""
+        return self.inputs[0] if self.op.name == "assign" else None
+
+    def __repr__(self) -> str:
+        arguments = [value.name for value in self.inputs]
+        arguments += [f"{name}={value}" for name, value in self.attributes.items() if name != "site"]
+        results = ", ".join(f"{value.name}: {value.spec}" for value in self.outputs)
+        return f"{results}{' = ' if results else ''}{self.op.name}({', '.join(arguments)})"
+
+
+def user_line() -> str:
+    """The innermost line on the stack that is not oarlock's own."""
+    if thread.origin is not None:
+        return thread.origin
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "oarlock":
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+class Program:
+    """Ops that have been recorded under `program_guard`, for an Executor to run."""
+
+    def __init__(self) -> None:
+        self.annotations: dict[str, Any] = {}  # whatever plugins keep with this program, by their names
+        self._id = next(stamps)
+        self._edits = 0
+        self._nodes: list[Node] = []
+        self._values: dict[str, Value] = {}
+        self._variables: dict[str, Tensor] = {}  # the tensor behind each "state" value
+        self._captured: dict[Storage, Value] = {}  # eager tensors that ops have used; they need no scope
+        self._leaves: tuple[Tensor, ...] | None = None  # what its backward passes reach, if it has any
+        self._name_counts: Counter[str] = Counter()
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """The ops, in order."""
+        return tuple(self._nodes)
+
+    def all_parameters(self) -> list[Parameter]:
+        return [tensor for tensor in self._variables.values() if isinstance(tensor, tensors.Parameter)]
+
+    def global_block(self) -> Program:
+        """The program itself, since it has no other blocks."""
+        return self
+
+    def var(self, name: str) -> Tensor:
+        """The feed, variable or result called `name`."""
+        if name not in self._values:
+            raise ValueError(f"the program has no variable {name!r}")
+        if name in self._variables:
+            return self._variables[name]
+        return tensors.Tensor._wrap(self._storage_for(self._values[name]))
+
+    def clone(self, for_test: bool = False) -> Program:
+        """A copy that shares this program's variables. `for_test` leaves out gradients and updates."""
+        twin = Program()
+        for name in (
+            "annotations",
+            "_nodes",
+            "_values",
+            "_variables",
+            "_captured",
+            "_leaves",
+            "_name_counts",
+        ):
+            setattr(twin, name, copy.copy(getattr(self, name)))
+        if for_test:
+            twin._nodes = [node for node in self._nodes if node.role not in ("backward", "optimize")]
+            twin._leaves = None
+        return twin
+
+    def __str__(self) -> str:
+        declared = [value for value in self._values.values() if value.kind != "result"]
+        lines = [f"{value.kind} {value.name}: {value.spec}" for value in declared]
+        lines += [f"{node}  # {node.origin}" for node in self._nodes]
+        return "\n  ".join([f"Program of {len(self._nodes)} ops", *lines])
+
+    # Recording
+
+    def _unused_name(self, stem: str) -> str:
+        while True:
+            name = f"{stem}_{self._name_counts[stem]}"
+            self._name_counts[stem] += 1
+            if name not in self._values:
+                return name
+
+    def _declare(self, value: Value) -> Value:
+        if (other := self._values.get(value.name)) is not None:
+            raise ValueError(
+                f"the program already has a {other.kind} {value.name!r} of {other.spec} (from {other.origin}); "
+                "choose another name"
+            )
+        self._values[value.name] = value
+        self._edits += 1
+        return value
+
+    def _add_name(self, name: str, tensor: Tensor) -> None:
+        """Let `tensor` be fetched as `name` too."""
+        self._values[name] = self._value_of(tensor)
+
+    def _find_value(self, tensor: Tensor) -> Value | None:
+        value = tensor._storage.value
+        if value is None:
+            return self._captured.get(tensor._storage)
+        known = self._values.get(value.name)
+        # A scope knows variables by name, so two declarations of one name are one variable.
+        if known is value or (known and known.kind == value.kind == "state" and known.spec == value.spec):
+            return known
+        return None
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        value = self._find_value(tensor)
+        if value is None:
+            value = tensor._storage.value
+            if value is None:
+                name = tensor._name or self._unused_name("constant")
+                name = self._unused_name(name) if name in self._values else name
+                value = self._captured[tensor._storage] = Value(name, tensor.spec, "state", user_line())
+            elif value.kind != "state":
+                raise ValueError(
+                    f"{value.name} ({value.origin}) belongs to another Program; "
+                    "use it inside the program_guard of its own"
+                )
+            self._declare(value)
+        if value.kind == "state" and (
+            value.name not in self._variables or isinstance(tensor, tensors.Parameter)
+        ):
+            self._variables[value.name] = tensor
+        return value
+
+    def _append(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        specs: Spec | list[Spec],
+        attributes: Mapping[str, Any],
+        requirements: Iterable[tuple[Size, Size]] = (),
+    ) -> Node:
+        origin = user_line()
+        outputs = tuple(
+            self._declare(Value(self._unused_name(op.name), spec, "result", origin))
+            for spec in ([specs] if isinstance(specs, Spec) else specs)
+        )
+        node = Node(op, tuple(inputs), outputs, dict(attributes), thread.role, origin, tuple(requirements))
+        self._nodes.append(node)
+        self._edits += 1
+        return node
+
+    def _storage_for(self, value: Value) -> Storage:
+        storage = Storage(value.spec, None, process.device)
+        storage.value, storage.program = value, self
+        return storage

@@ -1,0 +1,71 @@
+"""Finding a plan's variables in a scope."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock._kernel.ops.creation import full
+from oarlock._kernel.static.modes import eager_mode
+from oarlock._kernel.static.scope import Scope, not_initialised
+from oarlock._kernel.storage import Storage
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from oarlock._kernel.static.program import Node, Program, Value
+
+
+class Variables:
+    """The variables that a plan uses. It looks them up again only when the scope has changed."""
+
+    def __init__(
+        self, program: Program, nodes: Sequence[Node], fetches: Sequence[Value], device: str
+    ) -> None:
+        first_use = {value: node for node in reversed(nodes) for value in node.inputs}
+        used = [*reversed(first_use), *fetches]
+        captured = {value: storage for storage, value in program._captured.items()}
+        self._captured = {value: captured[value] for value in used if value in captured}
+        self._named = [
+            value for value in dict.fromkeys(used) if value.kind == "state" and value not in captured
+        ]
+        self._created = {
+            v for v, node in first_use.items() if node.assigned is v and node.role == "initialize"
+        }
+        self._device = device
+        self._last: tuple[int, dict[Value, Storage]] = (0, {})
+
+    def bind(self, scope: Scope) -> dict[Value, Storage]:
+        """Every variable's storage. A startup program's are created here, and filled by the run."""
+        stamp, storages = self._last
+        if stamp != scope._stamp or self._created:
+            storages = {**self._captured, **{value: self._storage(value, scope) for value in self._named}}
+            self._last = (scope._stamp, storages)
+        return storages
+
+    def available(self, scope: Scope) -> dict[Value, Storage]:
+        """The variables that have values now."""
+        found = {value: scope._find(value.name) for value in self._named}
+        return self._captured | {
+            v: storage for v, storage in found.items() if storage and storage.spec == v.spec
+        }
+
+    def _storage(self, value: Value, scope: Scope) -> Storage:
+        storage = scope._find(value.name)
+        if value in self._created:
+            if storage is None or storage.spec != value.spec or storage.device != self._device:
+                storage = Storage(value.spec, None, self._device)
+                scope._put(value.name, storage)
+            storage.pattern = None
+        elif storage is None:
+            if value.fill_value is None:
+                raise not_initialised(value.name)
+            with eager_mode():
+                storage = full(value.spec.shape, value.fill_value, value.spec.dtype)._storage
+            scope._put(value.name, storage)
+        if storage.spec != value.spec or storage.device != self._device:
+            raise RuntimeError(
+                f"the variable {value.name!r} is {storage.spec} on {storage.device} in this scope, but the "
+                f"program expects {value.spec} on {self._device} (declared at {value.origin}); "
+                "run this program's startup program, or give it a Scope of its own"
+            )
+        return storage

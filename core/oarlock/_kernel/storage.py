@@ -1,0 +1,56 @@
+"""The cell that holds a tensor's value."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable
+
+    from oarlock._kernel.shapes import Spec
+    from oarlock._kernel.sparsity import NMPattern
+    from oarlock._kernel.static.program import Program, Value
+    from oarlock_hookspecs import Array
+
+Derived = TypeVar("Derived")
+
+
+class Storage:
+    """A backend's array and its version or, behind a symbolic tensor, a program's value.
+
+    Arrays are never edited: an in-place op puts a new one in the cell. The exception is an `exclusive`
+    array, which nothing else refers to. A compiled plan may overwrite that, and then adds 1 to `version`.
+    """
+
+    version = 0
+    exclusive = False
+    pattern: NMPattern | None = None  # what pruning promised of the values
+    value: Value | None = None
+    program: Program | None = None
+    latest: Storage | None = None  # behind a symbolic retained gradient: what the last run left
+    _derived: tuple[int, dict[Hashable, Any]] | None = None
+
+    def __init__(self, spec: Spec, array: Array, device: str) -> None:
+        self.spec = spec
+        self.array = array
+        self.device = device
+
+    def replace(self, array: Array) -> None:
+        """Hold other values from now on."""
+        self.array = array
+        self.exclusive = False
+        self.version += 1
+
+    def share(self) -> Array:
+        """The array, for someone who will keep it."""
+        self.exclusive = False
+        return self.array
+
+    def derived(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
+        """Something computed from the values, such as a packed form, kept until they change."""
+        if self._derived is None or self._derived[0] != self.version:
+            self._derived = (self.version, {})
+        cache = self._derived[1]
+        if key not in cache:
+            cache[key] = build()
+        return cast("Derived", cache[key])

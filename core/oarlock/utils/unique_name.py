@@ -1,0 +1,5 @@
+"""The generated names of layers and parameters."""
+
+from oarlock._kernel.names import generate, guard
+
+__all__ = ["generate", "guard"]

@@ -1,0 +1,25 @@
+"""The contract between oarlock and its plugins: hook specifications and protocols."""
+
+from oarlock_hookspecs import hooks
+from oarlock_hookspecs._protocols import (
+    Array,
+    Backend,
+    CompiledSegment,
+    Kernel,
+    PlanCompiler,
+    SegmentRunner,
+    StartupStrategy,
+)
+from oarlock_hookspecs.hooks import hookimpl
+
+__all__ = [
+    "Array",
+    "Backend",
+    "CompiledSegment",
+    "Kernel",
+    "PlanCompiler",
+    "SegmentRunner",
+    "StartupStrategy",
+    "hookimpl",
+    "hooks",
+]

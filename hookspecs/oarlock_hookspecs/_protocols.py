@@ -1,0 +1,79 @@
+"""The shapes of the objects that plugins hand to oarlock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock.extension import Node, PlanLine, Segment, Storage, Value
+
+Array: TypeAlias = Any
+"""A backend's own array type. Core passes these around and never looks inside."""
+
+Kernel: TypeAlias = Callable[..., Any]
+"""`kernel(*arrays, **attributes)` returns an array, or a sequence of them for an op with several results.
+
+It never writes to its inputs, and returns memory shared with them only if the op has the `view` trait.
+"""
+
+
+class Backend(Protocol):
+    """A device, and the kernels that compute on it."""
+
+    @property
+    def name(self) -> str:
+        """What a printed plan calls these kernels, such as "numpy"."""
+
+    @property
+    def device(self) -> str:
+        """What `set_device` calls this device, such as "cpu"."""
+
+    @property
+    def kernels(self) -> Mapping[str, Kernel]:
+        """Kernels by op name. A composite op without one runs as its decomposition."""
+
+    def from_numpy(self, array: NDArray[Any], /) -> Array:
+        """Put a host array on the device. The result may share its memory."""
+
+    def to_numpy(self, array: Array, /) -> NDArray[Any]:
+        """Bring an array to the host. The result may share its memory."""
+
+
+class SegmentRunner(Protocol):
+    """A compiled segment with its sizes filled in. Several threads may call it at once."""
+
+    def __call__(self, inputs: Sequence[Array], state: Mapping[Value, Storage], /) -> Sequence[Array]:
+        """Compute the segment's outputs, in new memory, from its inputs and the scope's variables.
+
+        `state` is the same object from call to call for as long as the scope's variables are the same.
+        """
+
+
+class CompiledSegment(Protocol):
+    """What a `PlanCompiler` makes of a run of ops."""
+
+    def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Array], /) -> SegmentRunner:
+        """Specialise for one set of feed shapes; the plan keeps the result while those shapes recur."""
+
+    def describe(self, state: Mapping[Value, Storage], /) -> Sequence[PlanLine]:
+        """List the steps and their kernels. `state` lacks the variables that are not initialised yet."""
+
+
+class PlanCompiler(Protocol):
+    """Turns runs of ops into something faster than calling their kernels one by one."""
+
+    def supports(self, node: Node, /) -> bool:
+        """Whether `node` may be part of a segment. The others run on the backend's kernels."""
+
+    def compile(self, segment: Segment, /) -> CompiledSegment:
+        """Compile consecutive supported nodes that have no Python hook between them."""
+
+
+class StartupStrategy(Protocol):
+    """Gives a run's variables their first values."""
+
+    def startup(self, context: Any, /) -> None:
+        """Initialise or load the model that `context` describes."""

@@ -1,0 +1,160 @@
+"""Every hook, in the order of a program's life. An implementation takes only the arguments it needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping, Sequence
+
+    import click
+
+    from oarlock import Tensor
+    from oarlock.extension import Op
+    from oarlock.nn import Layer
+    from oarlock.optimizer import Optimizer
+    from oarlock.static import InputSpec
+    from oarlock_hookspecs._protocols import Backend, Kernel, PlanCompiler, StartupStrategy
+
+__all__ = [
+    "hookimpl",
+    "oarlock_backends",
+    "oarlock_backward_final",
+    "oarlock_commands",
+    "oarlock_gradient",
+    "oarlock_kernels",
+    "oarlock_namespaces",
+    "oarlock_ops",
+    "oarlock_optimizer_step",
+    "oarlock_plan_compiler",
+    "oarlock_reduce",
+    "oarlock_save_pre",
+    "oarlock_startup_strategies",
+    "oarlock_unavailable",
+]
+
+hookimpl = pluggy.HookimplMarker("oarlock")
+_hookspec = pluggy.HookspecMarker("oarlock")
+
+
+# What a plugin brings. These are asked on first need, and again only after the set of plugins changes.
+
+
+@_hookspec
+def oarlock_unavailable() -> str | None:
+    """Say why this plugin cannot do its job here, and the remedy, for `oarlock plugins`.
+
+    Each plugin answers for itself. `None` means that it is available.
+    """
+
+
+@_hookspec
+def oarlock_backends() -> Iterable[Backend] | None:
+    """Offer devices to compute on.
+
+    All answers are merged, and two backends for one device are an error. `None` offers nothing.
+    """
+
+
+@_hookspec
+def oarlock_ops() -> Iterable[Op] | None:
+    """Declare new ops, so that saved models can name them.
+
+    All answers are merged, and two ops with one name are an error. `None` declares nothing.
+    """
+
+
+@_hookspec
+def oarlock_kernels(backend: Backend) -> Mapping[str, Kernel] | None:
+    """Add kernels to `backend`, by op name, when its device is first used.
+
+    They take precedence over the backend's own. Two plugins with a kernel for one op are an error.
+    `None` adds nothing.
+    """
+
+
+@_hookspec(firstresult=True)
+def oarlock_plan_compiler(backend: Backend) -> PlanCompiler | None:
+    """Offer to compile the plans that run on `backend`, when the first is prepared.
+
+    The first answer wins. With `None` from every plugin, plans run on the backend's kernels, op by op.
+    """
+
+
+@_hookspec
+def oarlock_namespaces() -> Mapping[str, str] | None:
+    """Mount modules inside oarlock: `{"oarlock.incubate.mine": "my_package"}`.
+
+    The module is imported when the name is first used. All answers are merged, and two for one name
+    are an error. `None` mounts nothing.
+    """
+
+
+@_hookspec
+def oarlock_commands() -> Iterable[click.Command] | None:
+    """Add subcommands to the `oarlock` command, when it starts.
+
+    All answers are merged, and two commands with one name are an error. `None` adds nothing.
+    """
+
+
+@_hookspec
+def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy]] | None:
+    """Offer startup strategies by name, each as a class that is built with the run's context.
+
+    All answers are merged, and two for one name are an error. `None` offers nothing.
+    """
+
+
+# What happens while a model trains and is saved.
+
+
+@_hookspec
+def oarlock_gradient(tensor: Tensor, grad: Tensor) -> Tensor | None:
+    """See, or replace, the summed gradient of a trainable leaf before it is added to `tensor.grad`.
+
+    Fires after the leaf's own hooks, eagerly and on every run of a plan. Implementations form a chain in
+    registration order, honouring `tryfirst` and `trylast`: a result replaces the gradient for the next
+    one, and `None` keeps it. Wrappers are refused.
+    """
+
+
+@_hookspec
+def oarlock_reduce(tensor: Tensor) -> None:
+    """React to a leaf whose `.grad` has been updated.
+
+    Fires once for each leaf in each outermost backward, after the leaf's own reduce hooks, eagerly and on
+    every run of a plan. All implementations run, and results are ignored.
+    """
+
+
+@_hookspec
+def oarlock_backward_final(leaves: Sequence[Tensor]) -> None:
+    """React to the end of the outermost backward; `leaves` are the tensors whose `.grad` it updated.
+
+    Fires after all reduce hooks and the one-shot final hooks, eagerly and on every run of a plan. The
+    optimizer uses whatever is left in `.grad`. All implementations run, and results are ignored.
+    """
+
+
+@_hookspec
+def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    """Extend an optimizer's step, after it has updated `parameters`.
+
+    This is part of the step's definition, so write it in oarlock's ops. It runs on every eager step. For
+    a Program it runs once, inside `minimize`, and the ops that it records are compiled with the update.
+    All implementations run, and results are ignored.
+    """
+
+
+@_hookspec
+def oarlock_save_pre(
+    layer: Layer, input_spec: Sequence[InputSpec | Tensor] | None, configs: dict[str, Any]
+) -> None:
+    """Inspect or edit `layer` and `configs` before `jit.save` traces.
+
+    Fires after the functions given to `jit.register_save_pre_hook`. An exception stops the save before
+    anything is written. All implementations run, and results are ignored.
+    """

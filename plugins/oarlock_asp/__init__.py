@@ -1,0 +1,14 @@
+"""n:m sparsity. Use it as `oarlock.incubate.asp` or `oarlock.static.sparsity`."""
+
+from oarlock_asp._exclusions import reset_excluded_layers, set_excluded_layers
+from oarlock_asp._pruning import calculate_density, prune_model, remove_masks
+from oarlock_asp._training import decorate
+
+__all__ = [
+    "calculate_density",
+    "decorate",
+    "prune_model",
+    "remove_masks",
+    "reset_excluded_layers",
+    "set_excluded_layers",
+]

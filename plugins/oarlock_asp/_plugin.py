@@ -1,0 +1,43 @@
+"""The hooks through which ASP joins oarlock."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock import hookimpl
+from oarlock_asp._pruning import require_patterns
+from oarlock_asp._training import hold_masks
+
+if TYPE_CHECKING:
+    from collections.abc import Generator, Sequence
+
+    import click
+
+    from oarlock import Tensor
+    from oarlock.nn import Layer
+    from oarlock.optimizer import Optimizer
+
+
+@hookimpl
+def oarlock_namespaces() -> dict[str, str]:
+    return {"oarlock.incubate.asp": "oarlock_asp", "oarlock.static.sparsity": "oarlock_asp"}
+
+
+@hookimpl
+def oarlock_commands() -> list[click.Command]:
+    from oarlock_asp._demo import demo
+
+    return [demo]
+
+
+@hookimpl(trylast=True)
+def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    hold_masks(optimizer, parameters)
+
+
+# The outermost wrapper finishes after every other implementation, even a later plugin's `trylast`.
+@hookimpl(wrapper=True, tryfirst=True)
+def oarlock_save_pre(layer: Layer) -> Generator[None, object, object]:
+    results = yield
+    require_patterns(layer)
+    return results

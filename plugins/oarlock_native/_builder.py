@@ -1,0 +1,175 @@
+"""Writing a kernel: its arguments, loops, branches and variables."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
+
+import attrs
+from llvmlite import ir
+
+from oarlock_native import _machine
+from oarlock_native._expressions import F32, I32, I64, POINTER, Expr, Pointer, constant
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from contextlib import AbstractContextManager
+
+    from oarlock_native._machine import Target
+
+Options = ParamSpec("Options")
+
+# A command is a run of 64-bit words: these three, and then the kernel's arguments.
+KERNEL_WORD, TASKS_WORD, LENGTH_WORD, HEADER_WORDS = 0, 1, 2, 3
+KERNEL_TYPE = ir.FunctionType(I32, [POINTER, I64, POINTER])
+"""`kernel(command, task, scratch)` does one of the command's tasks, and returns 1 to decline its inputs."""
+
+THREAD_SCRATCH_BYTES = 1 << 18
+
+_numbers = itertools.count()
+
+
+@attrs.frozen(eq=False)
+class Variable:
+    """A value that loops and branches can change. LLVM keeps it in a register."""
+
+    code: ir.IRBuilder
+    slot: ir.Value
+
+    def get(self) -> Expr:
+        return Expr(self.code, self.code.load(self.slot))
+
+    def set(self, value: Expr) -> None:
+        self.code.store(value.value, self.slot)
+
+
+class FunctionBuilder:
+    """One function in a module of its own."""
+
+    def __init__(self, name: str, signature: ir.FunctionType, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        self.module = ir.Module()
+        self.function = ir.Function(self.module, signature, f"{name}_{next(_numbers)}")
+        self.code = ir.IRBuilder(self.function.append_basic_block())
+
+    def number(self, value: Expr | int) -> Expr:
+        return value if isinstance(value, Expr) else constant(self.code, I64, value)
+
+    def vector(self, value: float, element: ir.Type = F32) -> Expr:
+        return constant(self.code, element, value, self.lanes)
+
+    def variable(self, initial: Expr) -> Variable:
+        with self.code.goto_entry_block():
+            variable = Variable(self.code, self.code.alloca(initial.value.type))
+        variable.set(initial)
+        return variable
+
+    def when(self, condition: Expr) -> AbstractContextManager[object]:
+        block: AbstractContextManager[object] = self.code.if_then(condition.value)
+        return block
+
+    def either(self, condition: Expr) -> Iterator[bool]:
+        """`for holds in either(condition):` writes the loop's body once for each outcome."""
+        with self.code.if_else(condition.value) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Expr]) -> Iterator[None]:
+        """A `while` loop."""
+        test, body, after = (self.function.append_basic_block() for _ in range(3))
+        self.code.branch(test)
+        self.code.position_at_end(test)
+        self.code.cbranch(condition().value, body, after)
+        self.code.position_at_end(body)
+        yield
+        self.code.branch(test)
+        self.code.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Expr | int, stop: Expr | int, step: Expr | int = 1) -> Iterator[Expr]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        counter = self.variable(self.number(start))
+        with self.repeat(lambda: counter.get() < stop):
+            index = counter.get()
+            yield index
+            counter.set(index + step)
+
+    def vectors(self, start: Expr | int, stop: Expr, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
+        """Writes a loop's body twice: for whole vectors, and for the `count` elements that are left over."""
+        rest = (stop - start) % lanes
+        with self.loop(start, stop - rest, lanes) as index:
+            yield index, None
+        with self.when(rest > 0):
+            yield stop - rest, rest
+
+    def load(self) -> int:
+        """Compile the finished function, and return its address."""
+        return _machine.load(self.module, self.function.name, self.target)
+
+
+class KernelBuilder(FunctionBuilder):
+    """A kernel. Its arguments are declared by asking for them."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name, KERNEL_TYPE, target)
+        command, task, scratch = self.function.args
+        self.task = Expr(self.code, task)
+        self.scratch = Pointer(self.code, scratch, F32)  # THREAD_SCRATCH_BYTES that no other thread uses
+        self.arguments: list[str] = []
+        self._command = Pointer(self.code, command, I64)
+
+    def size(self, name: str) -> Expr:
+        self.arguments.append(name)
+        return (self._command + (HEADER_WORDS + len(self.arguments) - 1)).load()
+
+    def buffer(self, name: str, element: ir.Type = F32) -> Pointer:
+        return Pointer(self.code, self.code.inttoptr(self.size(name).value, POINTER), element)
+
+    def share(self, total: Expr) -> tuple[Expr, Expr]:
+        """This task's even part of `range(total)`."""
+        tasks = (self._command + TASKS_WORD).load()
+        return total * self.task // tasks, total * (self.task + 1) // tasks
+
+    def decline_if(self, condition: Expr) -> None:
+        """Leave inputs that this kernel does not handle to the backend's own, for its result or its error."""
+        with self.code.if_then(condition.value, likely=False):
+            self.code.ret(I32(1))
+
+
+class Launch(NamedTuple):
+    """One command. An argument is a number, or whatever the frame can find an address for."""
+
+    address: int
+    tasks: int
+    arguments: list[Any]
+
+
+@attrs.frozen
+class Kernel:
+    """Machine code, and the names of its arguments."""
+
+    address: int
+    arguments: tuple[str, ...]
+
+    def launch(self, tasks: int, **arguments: object) -> Launch:
+        return Launch(self.address, tasks, [arguments[name] for name in self.arguments])
+
+
+def kernel(
+    write: Callable[Concatenate[KernelBuilder, Options], None],
+) -> Callable[Concatenate[Target, Options], Kernel]:
+    """Turn `write(builder, *options)` into `kernel(target, *options)`, which compiles each variant once."""
+
+    @functools.cache
+    def variant(target: Target, /, *options: Any, **named: Any) -> Kernel:
+        builder = KernelBuilder(write.__name__, target)
+        write(builder, *options, **named)
+        builder.code.ret(I32(0))
+        return Kernel(builder.load(), tuple(builder.arguments))
+
+    return variant

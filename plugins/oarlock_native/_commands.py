@@ -1,0 +1,69 @@
+"""Launches as the words that the scheduler reads."""
+
+from __future__ import annotations
+
+import array
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock_native._builder import HEADER_WORDS, THREAD_SCRATCH_BYTES
+from oarlock_native._memory import address_of, aligned_bytes
+from oarlock_native._pool import get_pool
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Iterable, Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock_native._builder import Launch
+
+
+class Commands:
+    """The launches of some steps. An argument that is no number or array waits for `point` to give it an address."""
+
+    def __init__(self, steps: Iterable[Sequence[Launch]]) -> None:
+        self.words = array.array("q")
+        self.step_ends: list[int] = []
+        self.places: dict[Any, list[int]] = defaultdict(list)
+        self._arrays: list[NDArray[Any]] = []  # kept alive for as long as their addresses are in use
+        self._parallel = False
+        for launches in steps:
+            for launch in launches:
+                self._append(launch)
+            self.step_ends.append(len(self.words))
+        self._address = self.words.buffer_info()[0]
+        self._pool = get_pool()
+
+    def _append(self, launch: Launch) -> None:
+        self._parallel |= launch.tasks > 1
+        self.words.extend([launch.address, launch.tasks, HEADER_WORDS + len(launch.arguments)])
+        for argument in launch.arguments:
+            if isinstance(argument, np.ndarray | np.generic):
+                self._arrays.append(np.asarray(argument, order="C"))
+                self.words.append(address_of(self._arrays[-1]))
+            elif isinstance(argument, int):
+                self.words.append(argument)
+            else:
+                self.places[argument].append(len(self.words))
+                self.words.append(0)
+
+    def point(self, argument: Hashable, address: int) -> None:
+        for place in self.places.get(argument, ()):
+            self.words[place] = address
+
+    def run(self, start: int, scratch: int) -> int | None:
+        """Run from word `start`. If a command declines its inputs, stop and return its position."""
+        stop = len(self.words)
+        position = self._pool.run(self._address, start, stop, scratch, parallel=self._parallel)
+        return None if position == stop else position
+
+
+def run_once(launch: Launch) -> None:
+    """Run a launch whose buffers are all arrays."""
+    scratch = aligned_bytes(THREAD_SCRATCH_BYTES)
+    if Commands([[launch]]).run(0, address_of(scratch)) is not None:
+        raise RuntimeError(
+            "a weight changed while it was being packed; do not edit a model that another thread runs"
+        )

@@ -1,0 +1,76 @@
+"""The plan compiler: cuts a segment into steps, and works out where each value lives."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from oarlock.extension import PlanLine, fuse_elementwise, lifetimes, product_weight, resolve, share_memory
+from oarlock_native._frame import Blueprint, Runner, Workspace
+from oarlock_native._memory import CACHE_LINE, round_up
+from oarlock_native._products import ProductStep
+from oarlock_native._steps import LoopStep, OneHotStep, ReductionStep, ViewStep
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from oarlock.extension import Group, Node, Segment, Storage, Value
+    from oarlock_native._lowering import Step
+
+_STEP_KINDS = (LoopStep, ProductStep, ReductionStep, OneHotStep, ViewStep)
+
+
+class NativeCompiler:
+    def supports(self, node: Node) -> bool:
+        return any(kind.supports(node) for kind in _STEP_KINDS)
+
+    def compile(self, segment: Segment) -> NativeSegment:
+        return NativeSegment(segment)
+
+
+def _step_for(group: Group) -> Step:
+    return next(kind(group) for kind in _STEP_KINDS if kind.supports(group.nodes[0]))
+
+
+class NativeSegment:
+    """Ops that run in one call to machine code."""
+
+    def __init__(self, segment: Segment) -> None:
+        groups = fuse_elementwise(segment.nodes, segment.outputs)
+        self._segment = segment
+        self._steps = [_step_for(group) for group in groups]
+        self._owners: dict[Value, Value] = {}  # for each view, the value whose memory it is
+        for step in self._steps:
+            if isinstance(step, ViewStep):
+                (node,) = step.group.nodes
+                self._owners[node.outputs[0]] = self._owners.get(node.inputs[0], node.inputs[0])
+        self._spans = lifetimes(groups, self._owners)
+        self._workspaces: list[Workspace] = []  # idle ones; all sizes share them
+
+    def describe(self, state: Mapping[Value, Storage]) -> list[PlanLine]:
+        return [PlanLine(step.group.nodes, f"native {step.label(state)}") for step in self._steps]
+
+    def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Any]) -> Runner:
+        segment = self._segment
+        # What outlives the call gets new memory each time. The rest shares one block.
+        escaping = dict.fromkeys(self._owners.get(value, value) for value in segment.outputs)
+        internal = {
+            value: round_up(
+                math.prod(resolve(value.spec.shape, sizes)) * value.spec.dtype.itemsize, CACHE_LINE
+            )
+            for value in self._spans
+            if value not in escaping
+        }
+        offsets, total = share_memory(self._spans, internal)
+        blueprint = Blueprint(
+            segment=segment,
+            steps=self._steps,
+            sizes=sizes,
+            constants=constants,
+            owners=self._owners,
+            fresh=[value for value in escaping if value in self._spans],
+            offsets=offsets,
+            internal_bytes=total,
+            weights={use[0] for node in segment.nodes if (use := product_weight(node))},
+        )
+        return Runner(blueprint, self._workspaces)

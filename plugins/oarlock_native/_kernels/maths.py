@@ -1,0 +1,70 @@
+"""exp, log and tanh on float32 vectors, to within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from oarlock_native._expressions import F32, I32, Expr
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding this leaves a float's integer part in its low bits
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Lowest power first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def exp(x: Expr) -> Expr:
+    """e^x = 2^n * e^r, where n is the whole number that leaves |r| <= ln(2) / 2."""
+    x = x.at_least(-105).at_most(89)  # beyond these it is 0 or infinity; NaN passes through
+    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
+    whole = rounded - _ROUNDER
+    rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
+    result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    # 2^n in two factors, since n itself may be outside the range of a float's exponent.
+    biased = rounded.reinterpret(I32) - x.like(_ROUNDER).reinterpret(I32) + 2 * 127
+    half = biased >> 1
+    return result * (half << 23).reinterpret(F32) * ((biased - half) << 23).reinterpret(F32)
+
+
+def log(x: Expr) -> Expr:
+    """ln(2^n * f) = n ln 2 + 2 atanh((f - 1) / (f + 1)), with f between 1/√2 and √2."""
+    subnormal = x < _SMALLEST_NORMAL
+    bits = subnormal.choose(x * 2.0**24, x).reinterpret(I32)
+    fraction = (bits & 0x7FFFFF | 127 << 23).reinterpret(F32)
+    large = fraction > math.sqrt(2)
+    fraction = large.choose(fraction * 0.5, fraction)
+    exponent = ((bits >> 23) - 127 + large.convert(I32) - subnormal.convert(I32) * 24).convert(F32)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    result = exponent.times_plus(_LN2_HIGH, exponent.times_plus(_LN2_LOW, series))
+    outside = x.compare("==", 0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, outside)
+
+
+def tanh(x: Expr) -> Expr:
+    """1 - 2 / (e^2x + 1), and Taylor's series near zero, where that would cancel."""
+    size = x.intrinsic("fabs")
+    far = (x.like(1) - x.like(2) / (exp(size + size) + 1)).intrinsic("copysign", x)
+    near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    return (size < 0.35).choose(near, far)
+
+
+def maximum(x: Expr, y: Expr) -> Expr:
+    """NaN if either is, as in NumPy."""
+    return ((x > y) | x.compare("!=", x)).choose(x, y)
+
+
+def minimum(x: Expr, y: Expr) -> Expr:
+    return ((x < y) | x.compare("!=", x)).choose(x, y)

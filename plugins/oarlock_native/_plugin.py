@@ -1,0 +1,37 @@
+"""Offers the compiler for plans on the CPU. llvmlite is imported when the first one is prepared."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock import hookimpl
+from oarlock_native._missing import MissingCompiler
+
+if TYPE_CHECKING:
+    from oarlock_hookspecs import Backend, PlanCompiler
+
+_OLDEST_LLVMLITE = (0, 45)
+
+
+@hookimpl
+def oarlock_unavailable() -> str | None:
+    remedy = "install oarlock's `native` extra: pip install 'oarlock[native]'"
+    try:
+        import llvmlite.binding
+    except (ImportError, OSError) as error:
+        return f"llvmlite cannot be imported ({error}); {remedy}"
+    release = llvmlite.__version__.split(".")[:2]
+    if all(map(str.isdigit, release)) and tuple(map(int, release)) < _OLDEST_LLVMLITE:
+        return f"llvmlite {llvmlite.__version__} is too old; {remedy}"
+    return None
+
+
+@hookimpl(trylast=True)
+def oarlock_plan_compiler(backend: Backend) -> PlanCompiler | None:
+    if backend.name != "numpy":  # the generated code reads and returns NumPy arrays
+        return None
+    if reason := oarlock_unavailable():
+        return MissingCompiler(reason)
+    from oarlock_native._compiler import NativeCompiler
+
+    return NativeCompiler()

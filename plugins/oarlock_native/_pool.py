@@ -1,0 +1,108 @@
+"""The one thread pool. Workers are Python threads that work in machine code, and sleep on a lock."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from oarlock_native import _machine, _scheduler
+from oarlock_native._builder import THREAD_SCRATCH_BYTES
+from oarlock_native._memory import address_of, aligned_bytes
+
+if TYPE_CHECKING:
+    from _thread import LockType
+
+_ADDRESS, _WORD = ctypes.c_void_p, ctypes.c_int64
+
+
+def thread_count() -> int:
+    """`OARLOCK_NUM_THREADS`, or else the cores that this process may use."""
+    setting = os.environ.get("OARLOCK_NUM_THREADS", "").strip()
+    if not setting:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(
+            f"OARLOCK_NUM_THREADS is {setting!r}; set it to a whole number from 1 up, or unset it"
+        )
+    return int(setting)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.threads = thread_count()
+        target = _machine.host()
+        self._run = ctypes.CFUNCTYPE(_WORD, _ADDRESS, _ADDRESS, _ADDRESS, _WORD, _WORD)(
+            _scheduler.compile_runner(target)
+        )
+        self._work = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS)(_scheduler.compile_worker(target))
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # a child has none of the threads, and must not wait for them
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._board = aligned_bytes(8 * _scheduler.BOARD_WORDS).view("int64")
+        self._board[:] = 0
+        self._board[_scheduler.YIELD_FUNCTION] = _yield_function()
+        self._board_address = address_of(self._board)
+        self._unstarted = list(range(1, self.threads))
+        self._asleep: list[LockType] = []
+        self._callers: list[None] = []  # lists, since append and pop are atomic
+
+    def run(self, commands: int, start: int, stop: int, scratch: int, *, parallel: bool) -> int:
+        """Run the commands at an address, from word `start`. Returns where one declined, or else `stop`."""
+        if not parallel:
+            return int(self._run(self._board_address, scratch, commands, start, stop))
+        self._callers.append(None)
+        try:
+            if self._asleep or self._unstarted:
+                self._wake()
+            return int(self._run(self._board_address, scratch, commands, start, stop))
+        finally:
+            self._callers.pop()
+
+    def _wake(self) -> None:
+        try:
+            while self._unstarted:
+                threading.Thread(
+                    target=self._serve, name=f"oarlock-{self._unstarted.pop()}", daemon=True
+                ).start()
+            while self._asleep:
+                self._asleep.pop().release()
+        except IndexError:  # another thread woke the last one
+            pass
+
+    def _serve(self) -> None:
+        board, scratch = self._board, aligned_bytes(THREAD_SCRATCH_BYTES)
+        gate = threading.Lock()
+        gate.acquire()
+        while True:
+            self._work(address_of(board), address_of(scratch))
+            self._asleep.append(gate)
+            if self._callers:  # one arrived while this thread was waiting for the interpreter, and missed it
+                self._wake()
+            gate.acquire()
+
+
+def _yield_function() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, _ADDRESS).value or 0
+
+
+_creating = threading.Lock()
+
+
+@functools.cache
+def _the_pool() -> Pool:
+    return Pool()
+
+
+def get_pool() -> Pool:
+    with _creating:
+        return _the_pool()

@@ -85,8 +85,8 @@ def without_excluded(weights: Sequence[Weight], model: Layer | Program) -> list[
                 pattern, [n for weight in weights for n in weight.names], cutoff=0
             )
             raise ValueError(
-                f"the exclusion {pattern!r} matches nothing in this model, whose nearest names are {nearest}; "
-                "nothing was pruned. Call reset_excluded_layers(), and set the exclusions for this model"
+                f"the exclusion {pattern!r} matches nothing in this model, whose nearest names are "
+                f"{nearest}; nothing was pruned. Call reset_excluded_layers(), and set this model's own"
             )
     return [weight for weight in weights if not any(_matches(pattern, weight) for pattern in patterns)]
 

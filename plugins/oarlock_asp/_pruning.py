@@ -95,9 +95,9 @@ def require_patterns(layer: Layer) -> None:
         pattern = storage_of(parameter).pattern
         if pattern is not None and (broken := pattern.violations(parameter.numpy())):
             raise ValueError(
-                f"{path} ({parameter.name}) was pruned to {pattern}, but {broken} of its groups now keep more "
-                f"than {pattern.keep} of {pattern.m}, so nothing was saved. Call prune_model again and train "
-                "with a decorated optimizer, or call asp.remove_masks(layer) to save it dense"
+                f"{path} ({parameter.name}) was pruned to {pattern}, but {broken} of its groups now keep "
+                f"more than {pattern.keep} of {pattern.m}, so nothing was saved. Call prune_model again and "
+                "train with a decorated optimizer, or call asp.remove_masks(layer) to save it dense"
             )
 
 
@@ -129,7 +129,7 @@ def _plan(weight: Weight, keep: int, m: int, mask_algo: str) -> tuple[NMPattern 
     values = weight.parameter.numpy()
     if values.shape[weight.axis] < m or not values.size:
         warnings.warn(
-            f"{weight.names[-1]} stays dense, since its shape {list(values.shape)} holds no group of {m} inputs",
+            f"{weight.names[-1]} stays dense: its shape {list(values.shape)} holds no group of {m} inputs",
             stacklevel=4,
         )
         return None, np.ones(values.shape, bool)

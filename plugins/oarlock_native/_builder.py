@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, cast
 
 import attrs
 from llvmlite import ir
@@ -172,4 +172,4 @@ def kernel(
         builder.code.ret(I32(0))
         return Kernel(builder.load(), tuple(builder.arguments))
 
-    return variant
+    return cast("Callable[Concatenate[Target, Options], Kernel]", variant)

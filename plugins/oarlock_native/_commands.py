@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Commands:
-    """The launches of some steps. An argument that is no number or array waits for `point` to give it an address."""
+    """The launches of some steps. An argument that is no number or array gets its address from `point`."""
 
     def __init__(self, steps: Iterable[Sequence[Launch]]) -> None:
         self.words = array.array("q")
@@ -53,17 +53,16 @@ class Commands:
         for place in self.places.get(argument, ()):
             self.words[place] = address
 
-    def run(self, start: int, scratch: int) -> int | None:
-        """Run from word `start`. If a command declines its inputs, stop and return its position."""
-        stop = len(self.words)
-        position = self._pool.run(self._address, start, stop, scratch, parallel=self._parallel)
-        return None if position == stop else position
+    def run(self, start: int, scratch: int) -> int:
+        """Run from word `start`. Returns the position of a command that declined, or else the end."""
+        return self._pool.run(self._address, start, len(self.words), scratch, self._parallel)
 
 
 def run_once(launch: Launch) -> None:
     """Run a launch whose buffers are all arrays."""
     scratch = aligned_bytes(THREAD_SCRATCH_BYTES)
-    if Commands([[launch]]).run(0, address_of(scratch)) is not None:
+    commands = Commands([[launch]])
+    if commands.run(0, address_of(scratch)) < len(commands.words):
         raise RuntimeError(
             "a weight changed while it was being packed; do not edit a model that another thread runs"
         )

@@ -114,10 +114,14 @@ class Frame:
                 )
 
         self._lasting: dict[Value, NDArray[Any]] = {}
-        self._seen = [[value, state[value], state[value].array] for value in variables]
+        self._seen: list[list[Any]] = [[value, state[value], state[value].array] for value in variables]
         for value, array in [*blueprint.constants.items(), *((v, state[v].array) for v in variables)]:
-            self._point(value, array, self._lasting)
-        self._fresh = [(value, blueprint.shape(value), value.spec.dtype) for value in blueprint.fresh]
+            self._point(value, array)
+        # The arrays that are new on every run are kept in a list: the inputs, and then the fresh results.
+        self._passing = {value: index for index, value in enumerate([*segment.inputs, *blueprint.fresh])}
+        self._passing_places = [(index, commands.places[value]) for value, index in self._passing.items()]
+        self._fresh = [(blueprint.shape(value), value.spec.dtype) for value in blueprint.fresh]
+        self._outputs = [(value, self._passing.get(value)) for value in segment.outputs]
 
     def _take_ownership(self) -> None:
         """Updates happen in place, so a variable that the plan changes needs an array that is its alone."""
@@ -126,8 +130,8 @@ class Frame:
                 storage.array = aligned_copy(np.asarray(storage.array))
                 storage.exclusive = True
 
-    def _point(self, value: Value, array: Any, arrays: dict[Value, NDArray[Any]]) -> None:
-        arrays[value] = contiguous = np.asarray(array, order="C")
+    def _point(self, value: Value, array: Any) -> None:
+        self._lasting[value] = contiguous = np.asarray(array, order="C")
         self._commands.point(value, address_of(contiguous))
 
     def refresh(self, state: Mapping[Value, Storage]) -> bool:
@@ -137,33 +141,38 @@ class Frame:
         for storage, version in self._packed:
             if storage.version != version:
                 return False
-        self._take_ownership()
+        if self._mutable:
+            self._take_ownership()
         for seen in self._seen:
             value, storage, array = seen
             if storage.array is not array:
                 if value in self._blueprint.weights:
                     return False
                 seen[2] = storage.array
-                self._point(value, storage.array, self._lasting)
+                self._point(value, storage.array)
         return True
 
     def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
-        segment = self._blueprint.segment
-        arrays: dict[Value, NDArray[Any]] = {}
-        for value, array in zip(segment.inputs, inputs, strict=True):
-            self._point(value, array, arrays)
-        for value, shape, dtype in self._fresh:
-            self._point(value, np.empty(shape, dtype), arrays)
+        commands, words = self._commands, self._commands.words
+        arrays = [np.asarray(array, order="C") for array in inputs]
+        for shape, dtype in self._fresh:
+            arrays.append(np.empty(shape, dtype))
+        for index, places in self._passing_places:
+            address = address_of(arrays[index])
+            for place in places:
+                words[place] = address
         try:
             position = 0
-            while (declined := self._commands.run(position, self._scratch)) is not None:
-                position = self._run_on_backend(declined, arrays)
+            while (position := commands.run(position, self._scratch)) < len(words):
+                position = self._run_on_backend(position, arrays)
         finally:
             for storage in self._written:
                 storage.version += 1
-        return [arrays[value] if value in arrays else self._array(value, arrays) for value in segment.outputs]
+        return [
+            self._array(value, arrays) if index is None else arrays[index] for value, index in self._outputs
+        ]
 
-    def _run_on_backend(self, position: int, arrays: Mapping[Value, NDArray[Any]]) -> int:
+    def _run_on_backend(self, position: int, arrays: Sequence[NDArray[Any]]) -> int:
         """Give a step whose kernel declined to the backend, and return where the next step starts."""
         self._state = None  # a weight may have lost its pattern, so choose again next time
         blueprint, ends = self._blueprint, self._commands.step_ends
@@ -174,11 +183,13 @@ class Frame:
         self._array(node.outputs[0], arrays)[...] = result
         return ends[index]
 
-    def _array(self, value: Value, arrays: Mapping[Value, NDArray[Any]]) -> NDArray[Any]:
+    def _array(self, value: Value, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         blueprint = self._blueprint
         owner, shape = blueprint.owners.get(value, value), blueprint.shape(value)
         if owner in blueprint.offsets:
             return np.frombuffer(
                 self._internal.data, value.spec.dtype, math.prod(shape), blueprint.offsets[owner]
             ).reshape(shape)
-        return (arrays[owner] if owner in arrays else self._lasting[owner]).reshape(shape)
+        return (arrays[self._passing[owner]] if owner in self._passing else self._lasting[owner]).reshape(
+            shape
+        )

@@ -52,7 +52,7 @@ class Pool:
         self._asleep: list[LockType] = []
         self._callers: list[None] = []  # lists, since append and pop are atomic
 
-    def run(self, commands: int, start: int, stop: int, scratch: int, *, parallel: bool) -> int:
+    def run(self, commands: int, start: int, stop: int, scratch: int, parallel: bool) -> int:
         """Run the commands at an address, from word `start`. Returns where one declined, or else `stop`."""
         if not parallel:
             return int(self._run(self._board_address, scratch, commands, start, stop))

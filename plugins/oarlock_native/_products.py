@@ -97,7 +97,7 @@ class ProductStep:
         size: int,
         pack: Callable[..., Launch],
     ) -> list[Launch]:
-        """Put the packed right operand in `arguments`. A weight that the plan does not change is packed once."""
+        """Put the packed right operand in `arguments`. A constant weight is packed once."""
         if self._right.kind != "state" or self._right in lowering.mutable:
             arguments["packed"] = lowering.temporary(size)
             return [pack(source=self._right, packed=arguments["packed"])]

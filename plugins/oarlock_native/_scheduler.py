@@ -69,7 +69,7 @@ class _Scheduler(FunctionBuilder):
         return found.get()
 
     def pause(self, so_far: Expr) -> None:
-        """Spin politely. Now and then let go of the core, in case a thread with real work is waiting for it."""
+        """Spin politely. Now and then let go of the core, in case a thread with real work wants it."""
         if self.target.is_x86:
             call(self.code, "llvm.x86.sse2.pause", ir.VoidType())
         elif self.target.is_arm:
@@ -91,7 +91,7 @@ class _Scheduler(FunctionBuilder):
 
 
 def compile_runner(target: Target) -> int:
-    """`run(board, scratch, commands, start, stop)`: the position of a command that declined, or else `stop`."""
+    """`run(board, scratch, commands, start, stop)`: where a command declined, or else `stop`."""
     s = _Scheduler("run", ir.FunctionType(I64, [POINTER, POINTER, POINTER, I64, I64]), target)
     commands = Pointer(s.code, s.function.args[2], I64)
     start, stop = (Expr(s.code, argument) for argument in s.function.args[3:])

@@ -23,21 +23,19 @@ if TYPE_CHECKING:
 
 def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
     """Run `op` in the current mode, and remember how to differentiate it."""
-    try:
-        storages = [tensor._storage for tensor in inputs]
-    except AttributeError:
-        kinds = ", ".join(type(item).__name__ for item in inputs)
-        raise TypeError(f"{op.name} takes Tensors, but got {kinds}; use oarlock.to_tensor") from None
-    differentiable = thread.grad_enabled and not all([tensor.stop_gradient for tensor in inputs])  # noqa: C419
+    differentiable = False
+    for tensor in inputs:
+        if not isinstance(tensor, tensors.Tensor):
+            raise TypeError(f"{op.name} takes Tensors, not {type(tensor).__name__}; use oarlock.to_tensor")
+        if not tensor.stop_gradient:
+            differentiable = thread.grad_enabled
     if differentiable and op.gradient is None and op.decomposition is not None:
         return decompose(op, inputs, attributes)
 
     program = recording_program()
-    if program is None:
-        results = _compute(op, storages, attributes)
-    else:
-        results = _record(program, op, inputs, attributes)
-    outputs = [tensors.Tensor._wrap(storage) for storage in results]
+    outputs = (
+        _compute(op, inputs, attributes) if program is None else _record(program, op, inputs, attributes)
+    )
     if differentiable:
         attach_gradient_node(op, attributes, inputs, outputs)
     return outputs
@@ -50,38 +48,41 @@ def decompose(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -
     return [result] if isinstance(result, tensors.Tensor) else list(result)
 
 
-def _compute(op: Op, storages: list[Storage], attributes: Mapping[str, Any]) -> list[Storage]:
-    storages = [storage if storage.value is None else real_storage(storage) for storage in storages]
-    specs = op.infer(*[storage.spec for storage in storages], **attributes)
-    place = storages[0].device if storages else process.device
-    for storage in storages:
-        if storage.device != place:
+def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
+    specs, arrays, place = [], [], None
+    for tensor in inputs:
+        storage = tensor._storage if tensor._storage.value is None else real_storage(tensor._storage)
+        if place is not None and storage.device != place:
             raise ValueError(f"{op.name} got tensors on {place} and {storage.device}; put them on one device")
+        place = storage.device
+        specs.append(storage.spec)
+        arrays.append(storage.share() if "view" in op.traits else storage.array)
+    inferred = op.infer(*specs, **attributes)
 
+    place = place or process.device
     device = open_device(place)
     kernel = device.kernels.get(op.name)
     if kernel is None:
         if op.decomposition is None:
             raise device.missing_kernel(op.name)
-        parts = decompose(op, [tensors.Tensor._wrap(storage) for storage in storages], attributes)
-        return [Storage(part.spec, part._storage.share(), place) for part in parts]
+        return [part._snapshot() for part in decompose(op, [one.detach() for one in inputs], attributes)]
 
-    if "random" in op.traits:
-        attributes = {**attributes, "seed": next_seed()}
-    if "view" in op.traits:
-        result = kernel(*[storage.share() for storage in storages], **attributes)
-    else:
-        result = kernel(*[storage.array for storage in storages], **attributes)
-    if isinstance(specs, Spec):
-        return [Storage(specs, result, place)]
-    return [Storage(spec, array, place) for spec, array in zip(specs, result, strict=True)]
+    result = (
+        kernel(*arrays, **attributes, seed=next_seed())
+        if "random" in op.traits
+        else kernel(*arrays, **attributes)
+    )
+    wrap = tensors.Tensor._wrap
+    if isinstance(inferred, Spec):
+        return [wrap(Storage(inferred, result, place))]
+    return [wrap(Storage(spec, array, place)) for spec, array in zip(inferred, result, strict=True)]
 
 
 def _record(
     program: Program, op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]
-) -> list[Storage]:
+) -> list[Tensor]:
     values = [program._value_of(tensor) for tensor in inputs]
     with overriding(thread, requirements=[]):
         specs = op.infer(*[value.spec for value in values], **attributes)
         node = program._append(op, values, specs, attributes, thread.requirements or ())
-    return [program._storage_for(value) for value in node.outputs]
+    return [tensors.Tensor._wrap(program._storage_for(value)) for value in node.outputs]

@@ -19,7 +19,7 @@ float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
-_BY_NAME = {d.name: d for d in (bool_, uint8, int8, int16, int32, int64, float16, float32, float64)}
+_SUPPORTED = {one: one for one in (bool_, uint8, int8, int16, int32, int64, float16, float32, float64)}
 
 
 def as_dtype(dtype: DTypeLike | None) -> DType:
@@ -27,9 +27,11 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
     if dtype is None:
         return float32
     try:
-        return _BY_NAME[np.dtype(dtype).name]
+        found = np.dtype(dtype)
+        return _SUPPORTED[found if found.isnative else found.newbyteorder()]
     except (KeyError, TypeError):
-        raise TypeError(f"dtype {dtype!r} is not supported; use one of {', '.join(_BY_NAME)}") from None
+        names = ", ".join(one.name for one in _SUPPORTED)
+        raise TypeError(f"dtype {dtype!r} is not supported; use one of {names}") from None
 
 
 def promote(first: DType, second: DType) -> DType:

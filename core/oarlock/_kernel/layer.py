@@ -159,8 +159,8 @@ class Layer:
         for name, array in arrays.items():
             if (array.shape, array.dtype) != own[name].spec:
                 raise ValueError(
-                    f"{name!r} is {array.dtype}{list(array.shape)} in the state dict, but {own[name].spec} in "
-                    "the layer; nothing was loaded. Convert the entry, or leave it out"
+                    f"{name!r} is {array.dtype}{list(array.shape)} in the state dict, but "
+                    f"{own[name].spec} in the layer; nothing was loaded. Convert the entry, or leave it out"
                 )
         if missing or unexpected:
             message = f"the state dict lacks {missing}, and the layer has no {unexpected}"

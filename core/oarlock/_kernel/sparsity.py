@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class NMPattern:
-    """At most `keep` non-zeros in each group of `m` neighbours along `axis`. A last, short group counts too."""
+    """At most `keep` non-zeros in each group of `m` neighbours along `axis`. A short last group counts."""
 
     keep: int
     m: int

@@ -54,9 +54,9 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Parameter:
-    """A new parameter. In static mode the startup program initialises it, and one name means one parameter."""
+    """A new parameter. In static mode the startup program initialises it, and equal names share it."""
     if not isinstance(attr, ParamAttr):
-        if not (attr is None or attr is True or isinstance(attr, str) or callable(attr)):
+        if not (attr is None or isinstance(attr, str) or callable(attr)):
             raise TypeError(f"expected a ParamAttr, a name or an initializer, but got {attr!r}")
         attr = ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
     name = attr.name or name or names.generate("parameter")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Linear(Layer):
-    """`x @ weight + bias`, with a weight of shape `[in_features, out_features]`. `bias_attr=False` has no bias."""
+    """`x @ weight + bias`, with a weight `[in_features, out_features]`. `bias_attr=False` has no bias."""
 
     def __init__(
         self,

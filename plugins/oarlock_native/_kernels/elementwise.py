@@ -59,7 +59,7 @@ def _in_memory(dtype: str) -> ir.Type:
 
 @kernel
 def elementwise(k: KernelBuilder, chain: Chain) -> None:
-    """The results are rows of `width` elements. An operand has a stride, perhaps zero, for each outer axis."""
+    """The results are rows of `width` elements. An operand has a stride, perhaps 0, on each outer axis."""
     total, width = k.size("total"), k.size("width")
     axes = [k.size(f"axis{axis}") for axis in range(1, chain.outer_axes)]
     operands = [

@@ -1,4 +1,4 @@
-"""Cutting a matrix into panels: `[panel][depth][width]`, padded with zeros, for products to stream through."""
+"""Cutting a matrix into panels: `[panel][depth][width]`, padded with zeros, for products to stream."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Matrix:
         return cls(k.buffer("source"), k.size("depth"), k.size("columns"), flipped)
 
     def squares(self, k: KernelBuilder, level: Expr, column: Expr) -> Iterator[list[Expr]]:
-        """The square at this place, as a vector for each level of depth; once for inside, once for an edge."""
+        """The square at this place, a vector for each level of depth; once for inside, once for an edge."""
         line, lines, offset, length = (
             (column, self.columns, level, self.depth)
             if self.flipped

@@ -44,7 +44,7 @@ def _pick(k: KernelBuilder, group: Expr, positions: Expr) -> Expr:
 
 @kernel
 def sparse_few_rows(k: KernelBuilder, layout: Layout, tile_rows: int, tile_strips: int) -> None:
-    """`result = left @ packed + bias`, with `left` from `pad_rows`. An edge tile repeats its last row or strip."""
+    """`result = left @ packed + bias`, with `left` from `pad_rows`. Edge tiles repeat a row or strip."""
     left, packed, result = k.buffer("left"), k.buffer("packed"), k.buffer("result")
     bias, bias_count = k.buffer("bias"), k.size("bias_count")
     rows, columns, chunks, padded_depth = (

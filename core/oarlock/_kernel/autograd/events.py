@@ -101,7 +101,7 @@ def backward_in_progress() -> Iterator[None]:
 
 
 def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
-    """Add each leaf's gradient to its `.grad`. The outermost backward then fires the reduce and final hooks."""
+    """Add each leaf's gradient to its `.grad`. The outermost backward then fires reduce and final hooks."""
     if thread.updated_leaves is None:
         thread.updated_leaves = {}
     updated = thread.updated_leaves

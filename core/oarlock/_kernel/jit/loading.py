@@ -96,13 +96,14 @@ class TranslatedLayer(Layer):
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) != len(self._input_names):
             raise TypeError(f"this model takes the inputs {self._input_names}, but got {len(inputs)}")
-        differentiated = thread.grad_enabled and (
-            self.training or any(isinstance(item, Tensor) and not item.stop_gradient for item in inputs)
-        )
-        if differentiated or not in_dynamic_mode():
+        feed, differentiated = {}, self.training
+        for index, item in enumerate(inputs):
+            feed[self._input_names[index]] = item
+            differentiated = differentiated or not getattr(item, "stop_gradient", True)
+        if (differentiated and thread.grad_enabled) or not in_dynamic_mode():
             outputs = self._replay(*inputs)
         else:
-            outputs = self.plan()(dict(zip(self._input_names, inputs, strict=True)), return_numpy=False)
+            outputs = (self._traced or self._trace()).plan(feed, return_numpy=False)
         return build_results(self._document["structure"], outputs)
 
     def _trace(self) -> _Traced:
@@ -138,7 +139,8 @@ class TranslatedLayer(Layer):
             fixed_agree = all(isinstance(want, Dim) or want == got for want, got in pairs)
             if tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) or not fixed_agree:
                 raise ValueError(
-                    f"input {spec.name!r} is {tensor.spec}, but the model expects {spec.dtype}{list(spec.shape)}"
+                    f"input {spec.name!r} is {tensor.spec}, "
+                    f"but the model expects {spec.dtype} of shape {list(spec.shape)}"
                 )
             sizes.update({want.symbols[0]: got for want, got in pairs if isinstance(want, Dim)})
         return sizes

@@ -65,7 +65,7 @@ def decode_attribute(item: Any) -> Any:
 
 
 def encode_pattern(pattern: NMPattern | None) -> dict[str, int] | None:
-    return pattern and {"keep": pattern.keep, "m": pattern.m, "axis": pattern.axis}
+    return None if pattern is None else {"keep": pattern.keep, "m": pattern.m, "axis": pattern.axis}
 
 
 def decode_pattern(item: Mapping[str, int] | None) -> NMPattern | None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     SavePreHook = Callable[[Layer, Any, dict[str, Any]], object]
 
-# Each config, and the values it may have. Those of Paddle are accepted where they ask for what is done anyway.
+# Each config, and the values it may have. Paddle's are accepted where they ask for what is done anyway.
 _CONFIGS: dict[str, tuple[object, ...]] = {
     "pack_sparse": (True, False),
     "clip_extra": (True, False),
@@ -69,7 +69,7 @@ def save(
         layer: What to save. Only the save-pre hooks may change it.
         path: The file, with or without its extension.
         input_spec: One for each argument of `forward`. A Tensor stands for its exact shape.
-        configs: `pack_sparse=False` stores pruned weights dense. Hooks may edit these, and take out their own.
+        configs: `pack_sparse=False` stores pruned weights dense. Hooks may edit these, and pop their own.
     """
     if not isinstance(layer, Layer):
         raise TypeError(f"jit.save takes a Layer, not {type(layer).__name__}")

@@ -52,7 +52,7 @@ def _first_element(data: object) -> object:
 
 
 def _filled(*, shape: Shape, dtype: DType, value: float | Dim) -> Spec:
-    return Spec(as_shape(shape), dtype)
+    return Spec(shape and as_shape(shape), dtype)
 
 
 def _random(*, shape: Shape, dtype: DType, **distribution: float) -> Spec:

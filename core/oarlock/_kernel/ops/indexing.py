@@ -110,7 +110,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     for item in items:
         plain = item is None or item is ... or isinstance(item, slice)
         if not plain and (
-            isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0)
+            isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0
         ):
             raise TypeError(
                 f"a tensor takes ints, slices, None and ... as indices, not {type(item).__name__}"

@@ -97,7 +97,7 @@ def _edit(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     result = compute(before)
     if recorded_variable and not result.stop_gradient:
         raise RuntimeError(
-            f"a Program cannot differentiate through its variable {target.name}; detach() what you store in it"
+            f"a Program cannot differentiate through its variable {target.name}; detach() what it is given"
         )
     _overwrite(target, result)
     if thread.grad_enabled and (not result.stop_gradient or not target.is_leaf):

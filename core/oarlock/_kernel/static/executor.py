@@ -19,6 +19,8 @@ from oarlock._kernel.tensor import Tensor
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+    from oarlock._kernel.static.segment import PlanLine
+
 FetchList: TypeAlias = "Sequence[Tensor | str] | Tensor | str | None"
 
 _PLANS_KEPT = 16
@@ -150,6 +152,10 @@ class PreparedProgram:
         elif type(feed) is not dict:
             require_mapping(feed)
         return self._current().run(feed, _as_scope(scope), return_numpy)
+
+    def steps(self) -> list[PlanLine]:
+        """Each step's nodes and kernel, as chosen for the weights now in `global_scope()`."""
+        return self._current().lines(global_scope())
 
     def __repr__(self) -> str:
         return self._current().describe(global_scope())

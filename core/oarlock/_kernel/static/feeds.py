@@ -37,7 +37,7 @@ def require_mapping(feed: object) -> None:
 def as_feed(value: Value, given: object, backend: Backend) -> tuple[Array, tuple[Any, ...]]:
     """What was fed for `value`, on the device, and its shape."""
     if isinstance(given, Tensor):
-        storage = real_storage(given._storage)
+        storage = given._storage if given._storage.value is None else real_storage(given._storage)
         if storage.device == backend.device and storage.spec.dtype == value.spec.dtype:
             return storage.share(), storage.spec.shape
         given = given.numpy()
@@ -51,7 +51,7 @@ def as_feed(value: Value, given: object, backend: Backend) -> tuple[Array, tuple
 
 
 def _from_python(value: Value, given: object) -> NDArray[Any]:
-    """Lists and numbers have no dtype of their own, so they take the declared one where that loses nothing."""
+    """Lists and numbers have no dtype, so they take the declared one where that loses nothing."""
     dtype = value.spec.dtype
     try:
         array = np.asarray(given)

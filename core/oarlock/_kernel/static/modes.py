@@ -29,7 +29,8 @@ def in_dynamic_mode() -> bool:
 
 def recording_program() -> Program | None:
     """The program that ops are recorded into, or `None` while they are computed."""
-    return None if in_dynamic_mode() else default_main_program()
+    records = thread.records
+    return default_main_program() if records or (records is None and process.static_mode) else None
 
 
 def startup_program_in_use() -> Program | None:

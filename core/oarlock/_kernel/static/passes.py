@@ -1,4 +1,4 @@
-"""The rewrites that turn a program's nodes into a plan's. Each takes a list of nodes and returns a new one."""
+"""The rewrites that turn a program's nodes into a plan's. Each returns a new list of nodes."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def drop_unused(nodes: Sequence[Node], fetches: Iterable[Value]) -> list[Node]:
 def copy_before_viewing_variables(nodes: Sequence[Node], scratch: Program) -> list[Node]:
     """A compiled plan updates variables in place, which a view of one must not see."""
     assigned = {node.assigned for node in nodes}
-    result = []
+    result: list[Node] = []
     for node in nodes:
         if "view" in node.op.traits:
             copies = {

@@ -14,7 +14,7 @@ from oarlock._kernel.static.callbacks import CallbackSegment, hooks_running
 from oarlock._kernel.static.feeds import as_feed, bind_sizes, missing_feed
 from oarlock._kernel.static.fusion import group_nodes
 from oarlock._kernel.static.liveness import lifetimes
-from oarlock._kernel.static.segment import InterpretedSegment, Segment, bind_kernel
+from oarlock._kernel.static.segment import InterpretedSegment, PlanLine, Segment, bind_kernel
 from oarlock._kernel.static.variables import Variables
 from oarlock._kernel.storage import Storage
 from oarlock._kernel.tensor import Tensor
@@ -41,7 +41,7 @@ class _Sized(NamedTuple):
 
     constants: dict[Value, Array]
     runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value]]]
-    fetch_specs: list[Spec]
+    fetches: list[tuple[Value, bool, Spec]]  # each with whether it must be copied
 
 
 class Plan:
@@ -70,7 +70,7 @@ class Plan:
         self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
         self._sized = functools.lru_cache(_SHAPES_KEPT)(
             functools.partial(
-                _bind, self._feeds, self._checked_nodes, self._constants, self._steps, fetches, device
+                _bind, self._feeds, self._checked_nodes, self._constants, self._steps, self._fetches, device
             )
         )
 
@@ -120,8 +120,8 @@ class Plan:
             with hooks_running(scope, self._hooked_leaves, fed):
                 _run_steps(sized, arrays, state)
 
-        results = []
-        for (value, shared), spec in zip(self._fetches, sized.fetch_specs, strict=True):
+        results: list[Any] = []
+        for value, shared, spec in sized.fetches:
             array = (
                 arrays[value]
                 if value in arrays
@@ -137,10 +137,13 @@ class Plan:
                 results.append(Tensor._wrap(Storage(spec, array, backend.device)))
         return results
 
-    def describe(self, scope: Scope) -> str:
+    def lines(self, scope: Scope) -> list[PlanLine]:
         """The steps and their kernels, as chosen for the weights now in `scope`."""
         state = self._variables.available(scope)
-        lines = [line for step in self._steps for line in step.compiled.describe(state)]
+        return [line for step in self._steps for line in step.compiled.describe(state)]
+
+    def describe(self, scope: Scope) -> str:
+        lines = self.lines(scope)
         feeds = ", ".join(f"{value.name}: {value.spec}" for value in self._feeds) or "nothing"
         fetches = ", ".join(value.name for value, _ in self._fetches) or "nothing"
         width = max((len(line.kernel) for line in lines), default=0)
@@ -155,7 +158,9 @@ class Plan:
 
 def _run_steps(sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]) -> None:
     for runner, inputs, outputs, finished in sized.runners:
-        arrays.update(zip(outputs, runner([arrays[value] for value in inputs], state), strict=True))
+        results = runner([arrays[value] for value in inputs], state)
+        for index, value in enumerate(outputs):
+            arrays[value] = results[index]
         for value in finished:
             del arrays[value]
 
@@ -165,7 +170,7 @@ def _bind(
     checked_nodes: Sequence[Node],
     constant_nodes: Mapping[Value, Node],
     steps: Sequence[_Step],
-    fetches: Sequence[Value],
+    fetches: Sequence[tuple[Value, bool]],
     device: Device,
     shapes: Sequence[tuple[int, ...]],
 ) -> _Sized:
@@ -177,7 +182,8 @@ def _bind(
     for segment, compiled, finished in steps:
         used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
         runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
-    return _Sized(constants, runners, [Spec(resolve(v.spec.shape, sizes), v.spec.dtype) for v in fetches])
+    sized_fetches = [(v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype)) for v, shared in fetches]
+    return _Sized(constants, runners, sized_fetches)
 
 
 def _fed_values(

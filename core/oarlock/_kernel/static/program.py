@@ -143,8 +143,8 @@ class Program:
     def _declare(self, value: Value) -> Value:
         if (other := self._values.get(value.name)) is not None:
             raise ValueError(
-                f"the program already has a {other.kind} {value.name!r} of {other.spec} (from {other.origin}); "
-                "choose another name"
+                f"the program already has a {other.kind} {value.name!r} of {other.spec} "
+                f"(from {other.origin}); choose another name"
             )
         self._values[value.name] = value
         self._edits += 1

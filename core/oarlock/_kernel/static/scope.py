@@ -91,6 +91,6 @@ def real_storage(storage: Storage) -> Storage:
     if storage.latest is not None:
         return storage.latest
     raise TypeError(
-        f"{value.name} ({value.origin}) is a symbol in a Program and has no values yet, so Python cannot read "
-        "it or branch on it. Fetch it with Executor.run, or choose between values with oarlock.where"
+        f"{value.name} ({value.origin}) is a symbol in a Program and has no values yet, so Python cannot "
+        "read it or branch on it. Fetch it with Executor.run, or choose between values with oarlock.where"
     )

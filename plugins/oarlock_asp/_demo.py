@@ -1,0 +1,177 @@
+"""`oarlock demo`: train, prune, fine-tune, save, reload and compare, on handwritten digits."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+import oarlock
+from oarlock import nn, static
+from oarlock_asp._pruning import prune_model
+from oarlock_asp._training import decorate
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock.jit import TranslatedLayer
+
+_PIXELS, _WIDTH, _CLASSES = 64, 1024, 10
+_BATCH = 64
+_TRAINING_RATES = [1e-3] * 12 + [1e-4] * 4  # one for each epoch
+_FINE_TUNING_RATES = [3e-4] * 8 + [1e-4] * 4
+_TIMING_TURNS, _TURN_SECONDS = 15, 0.03
+
+
+class _Digits(NamedTuple):
+    images: NDArray[np.float32]
+    labels: NDArray[np.int64]
+
+
+class _Saved(NamedTuple):
+    model: TranslatedLayer
+    file_bytes: int
+
+
+@click.command()
+@click.option(
+    "--seed", default=0, type=click.IntRange(0, 2**32 - 1), help="Seeds the split and the training."
+)
+def demo(seed: int) -> None:
+    """Train an MLP on digits, prune it to 2:4, and compare it with the dense one."""
+    training, held_out = _load_digits(seed)
+    console = Console(highlight=False)
+    console.print(
+        f"An MLP {_PIXELS}-{_WIDTH}-{_WIDTH}-{_CLASSES} learns {len(training.labels):,} handwritten digits."
+    )
+    oarlock.seed(seed)
+    model = nn.Sequential(
+        nn.Linear(_PIXELS, _WIDTH),
+        nn.ReLU(),
+        nn.Linear(_WIDTH, _WIDTH),
+        nn.ReLU(),
+        nn.Linear(_WIDTH, _CLASSES),
+    )
+    trainer = _Trainer(model, training, seed)
+
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[note]}"),
+    )
+    with Progress(*columns, console=console) as progress:
+        trainer.fit(_TRAINING_RATES, progress, "train dense")
+        dense = _save_and_reload(model)
+        prune_model(model, keep=2, m=4)
+        trainer.fit(_FINE_TUNING_RATES, progress, "keep 2 of 4, fine-tune")
+        sparse = _save_and_reload(model)
+    console.print(_comparison(dense, sparse, held_out))
+
+
+def _load_digits(seed: int) -> tuple[_Digits, _Digits]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError as error:
+        raise click.ClickException(
+            "the demo needs scikit-learn; install oarlock's `demo` extra: pip install 'oarlock[demo]'"
+        ) from error
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.default_rng(seed).permutation(len(labels))
+    training, held_out = (
+        _Digits((images[part] / 16).astype(np.float32), labels[part].astype(np.int64))
+        for part in np.split(order, [len(order) * 7 // 10])
+    )
+    return training, held_out
+
+
+class _Trainer:
+    """Records one training step of `model` as a Program, which then updates the model's own weights."""
+
+    def __init__(self, model: nn.Layer, digits: _Digits, seed: int) -> None:
+        self._digits = digits
+        self._random = np.random.default_rng(seed)
+        self._optimizer = decorate(oarlock.optimizer.Adam(parameters=model.parameters()))
+        main, startup = static.Program(), static.Program()
+        with static.program_guard(main, startup):
+            logits = model(static.data("images", [None, _PIXELS]))
+            loss = nn.functional.cross_entropy(logits, static.data("labels", [None], "int64"))
+            self._optimizer.minimize(loss)
+        executor = static.Executor()
+        executor.run(startup)
+        self._step = executor.prepare(main, ["images", "labels"], [loss])
+
+    def fit(self, learning_rates: Sequence[float], progress: Progress, title: str) -> None:
+        images, labels = self._digits
+        task = progress.add_task(title, total=len(learning_rates), note="")
+        for rate in learning_rates:
+            self._optimizer.set_lr(rate)
+            batches = np.array_split(self._random.permutation(len(labels)), -(-len(labels) // _BATCH))
+            losses = [self._step({"images": images[batch], "labels": labels[batch]})[0] for batch in batches]
+            progress.update(task, advance=1, note=f"epochs, loss {np.mean(losses):.4f}")
+
+
+def _save_and_reload(model: nn.Layer) -> _Saved:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "digits.oarlock")
+        oarlock.jit.save(model, path, [static.InputSpec([None, _PIXELS])])
+        return _Saved(oarlock.jit.load(path), path.stat().st_size)
+
+
+def _latencies(models: Sequence[TranslatedLayer], images: NDArray[Any]) -> list[float]:
+    """Median seconds for a call. The models take turns, so that a busy moment affects them alike."""
+    times: list[list[float]] = [[] for _ in models]
+    for _ in range(_TIMING_TURNS):
+        for model, own in zip(models, times, strict=True):
+            model(images)
+            deadline = time.perf_counter() + _TURN_SECONDS
+            while (start := time.perf_counter()) < deadline:
+                model(images)
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def _comparison(dense: _Saved, sparse: _Saved, held_out: _Digits) -> Table:
+    models = [dense.model, sparse.model]
+    table = Table("", box=box.SIMPLE_HEAD)
+    for heading in ("dense", "2:4", ""):
+        table.add_column(heading, justify="right")
+
+    before, after = (
+        100 * np.mean(model(held_out.images).numpy().argmax(1) == held_out.labels) for model in models
+    )
+    table.add_row(
+        f"accuracy, {len(held_out.labels)} held out",
+        f"{before:.1f}%",
+        f"{after:.1f}%",
+        f"{after - before:+.1f} points",
+    )
+    sizes = (f"{saved.file_bytes / 1e6:.2f} MB" for saved in (dense, sparse))
+    table.add_row("file size", *sizes, f"{sparse.file_bytes / dense.file_bytes:.0%}")
+    for rows in (1, 128):
+        slow, fast = _latencies(models, held_out.images[:rows])
+        table.add_row(
+            f"latency, batch of {rows}",
+            f"{slow * 1e3:.3f} ms",
+            f"{fast * 1e3:.3f} ms",
+            f"{slow / fast:.2f}x as fast",
+        )
+    table.add_row("kernels", *map(_product_kernels, models))
+    return table
+
+
+def _product_kernels(model: TranslatedLayer) -> str:
+    steps = model.plan().steps()
+    kernels = (step.kernel.removesuffix(" product") for step in steps if step.nodes[0].op.name == "linear")
+    return ", ".join(dict.fromkeys(kernels))

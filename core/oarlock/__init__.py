@@ -1,5 +1,6 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
+from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.autograd.graph import no_grad
 from oarlock._kernel.dtypes import bool_ as bool
 from oarlock._kernel.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8
@@ -89,6 +90,7 @@ __all__ = [
     "full",
     "get_device",
     "get_plugin_manager",
+    "grad",
     "greater_equal",
     "greater_than",
     "hookimpl",

@@ -45,7 +45,7 @@ def set_excluded_layers(
     Args:
         param_names: Each is a parameter (`linear_0.w_0`, `encoder.fc.weight`), a layer (`linear_0`,
             `encoder`) or a glob (`*.head`). One that matches nothing makes `prune_model` fail.
-        main_program: The Program they are in. Leave it out for the default one, and for Layers.
+        main_program: The Program they are in. Without one, they hold for every model that is pruned.
     """
     names, program = (
         (main_program, param_names) if isinstance(param_names, Program) else (param_names, main_program)
@@ -75,10 +75,7 @@ def reset_excluded_layers(main_program: Program | None = None) -> None:
 
 def without_excluded(weights: Sequence[Weight], model: Layer | Program) -> list[Weight]:
     """The weights that no exclusion of `model` matches."""
-    patterns = list(_patterns(None)) if isinstance(model, Layer) else list(_patterns(model))
-    # Exclusions given without a program may be meant for this one, or for some other model.
-    if isinstance(model, Program):
-        patterns += [one for one in _patterns(None) if any(_matches(one, weight) for weight in weights)]
+    patterns = _patterns(None) + (_patterns(model) if isinstance(model, Program) else [])
     for pattern in patterns:
         if not any(_matches(pattern, weight) for weight in weights):
             nearest = difflib.get_close_matches(

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     from oarlock.extension import Segment, Storage, Value
 
+    _Declared = tuple[Value, tuple[int, ...], np.dtype[Any]]
+
 
 @attrs.frozen(eq=False)
 class Blueprint:
@@ -43,6 +45,21 @@ class Blueprint:
     def shape(self, value: Value) -> tuple[int, ...]:
         shape: tuple[int, ...] = resolve(value.spec.shape, self.sizes)
         return shape
+
+    def declared(self, value: Value) -> _Declared:
+        return value, self.shape(value), value.spec.dtype
+
+
+def _as_declared(given: Any, declared: _Declared) -> NDArray[Any]:
+    """Generated code trusts the shape rules, so another plugin's kernel must not hand it anything else."""
+    value, shape, dtype = declared
+    array = np.asarray(given, order="C")
+    if array.shape != shape or array.dtype != dtype:
+        raise TypeError(
+            f"a kernel made {value.name} ({value.origin}) {array.dtype}{list(array.shape)}, but its op's "
+            f"shape rule says {dtype}{list(shape)}; correct one of the two"
+        )
+    return array
 
 
 class Workspace:
@@ -120,6 +137,7 @@ class Frame:
         # The arrays that are new on every run are kept in a list: the inputs, and then the fresh results.
         self._passing = {value: index for index, value in enumerate([*segment.inputs, *blueprint.fresh])}
         self._passing_places = [(index, commands.places[value]) for value, index in self._passing.items()]
+        self._input_specs = [blueprint.declared(value) for value in segment.inputs]
         self._fresh = [(blueprint.shape(value), value.spec.dtype) for value in blueprint.fresh]
         self._outputs = [(value, self._passing.get(value)) for value in segment.outputs]
 
@@ -131,7 +149,7 @@ class Frame:
                 storage.exclusive = True
 
     def _point(self, value: Value, array: Any) -> None:
-        self._lasting[value] = contiguous = np.asarray(array, order="C")
+        self._lasting[value] = contiguous = _as_declared(array, self._blueprint.declared(value))
         self._commands.point(value, address_of(contiguous))
 
     def refresh(self, state: Mapping[Value, Storage]) -> bool:
@@ -154,7 +172,7 @@ class Frame:
 
     def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
         commands, words = self._commands, self._commands.words
-        arrays = [np.asarray(array, order="C") for array in inputs]
+        arrays = list(map(_as_declared, inputs, self._input_specs))
         for shape, dtype in self._fresh:
             arrays.append(np.empty(shape, dtype))
         for index, places in self._passing_places:

@@ -15,40 +15,38 @@ if TYPE_CHECKING:
     from oarlock.extension import Node, PlanLine, Segment, Storage, Value
     from oarlock_hookspecs import Array, SegmentRunner
 
-_warned = False
 
-
-@attrs.frozen
+@attrs.define
 class MissingCompiler:
     """Takes the products that could have been sparse, only to watch their weights."""
 
     reason: str
+    warned: bool = False
 
     def supports(self, node: Node) -> bool:
         return product_weight(node) is not None
 
     def compile(self, segment: Segment) -> _WatchedSegment:
-        return _WatchedSegment(InterpretedSegment(segment), self.reason)
+        return _WatchedSegment(InterpretedSegment(segment), self)
 
 
 @attrs.frozen
 class _WatchedSegment:
     interpreted: InterpretedSegment
-    reason: str
+    compiler: MissingCompiler
 
     def describe(self, state: Mapping[Value, Storage]) -> Sequence[PlanLine]:
         return self.interpreted.describe(state)
 
     def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Array]) -> SegmentRunner:
-        runner = self.interpreted.bind(sizes, constants)
+        runner, compiler = self.interpreted.bind(sizes, constants), self.compiler
         weights = [use for node in self.interpreted.segment.nodes if (use := product_weight(node))]
 
         def run(inputs: Sequence[Array], state: Mapping[Value, Storage]) -> Sequence[Array]:
-            global _warned
-            if not _warned and any(find_pattern(state[weight], axis) for weight, axis in weights):
-                _warned = True
+            if not compiler.warned and any(find_pattern(state[weight], axis) for weight, axis in weights):
+                compiler.warned = True
                 warnings.warn(
-                    f"this pruned model runs on NumPy, no faster than a dense one, because {self.reason}",
+                    f"this pruned model runs on NumPy, no faster than a dense one, because {compiler.reason}",
                     RuntimeWarning,
                     stacklevel=2,
                 )

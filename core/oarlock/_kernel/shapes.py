@@ -90,6 +90,13 @@ def same_size(first: Size, second: Size) -> Size | None:
     return first if isinstance(second, Dim) else second
 
 
+def same_spec(first: Spec, second: Spec) -> bool:
+    """Whether two specs are equal, or will be checked to be as in `same_size`."""
+    if first.dtype != second.dtype or len(first.shape) != len(second.shape):
+        return False
+    return first.shape == second.shape or None not in map(same_size, first.shape, second.shape)
+
+
 def broadcast_shapes(first: Shape, second: Shape) -> Shape:
     """NumPy's broadcasting. Only a literal 1 stretches, so that a gradient knows which axes to sum."""
     if first == second or not second:

@@ -12,7 +12,7 @@ from oarlock._kernel.autograd import engine
 from oarlock._kernel.autograd.events import RetainGradient, retaining_link
 from oarlock._kernel.autograd.hooks import HookHandle, HookList
 from oarlock._kernel.ops import creation, elementwise, indexing, inplace, linalg, movement, reduction
-from oarlock._kernel.plugins.backends import Place, open_device
+from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.shapes import Size, Spec, element_count
 from oarlock._kernel.state import thread
 from oarlock._kernel.static.scope import real_storage
@@ -298,6 +298,15 @@ class Tensor:
         return elementwise.not_equal(self, other) if elementwise.is_operand(other) else NotImplemented
 
     __hash__ = object.__hash__
+
+
+class ScopeTensor(Tensor):
+    """A scope's variable, which also has the setter that Paddle gives those."""
+
+    def set(self, array: object, place: Place | str | None = None) -> None:
+        if place is not None and device_name(place) != self._storage.device:
+            raise ValueError(f"{self.name} is on {self._storage.device}, and cannot be set on {place}")
+        self.set_value(array)
 
 
 class Parameter(Tensor):

@@ -33,8 +33,6 @@ class Optimizer(abc.ABC):
         parameters: Iterable[Tensor] | None = None,
         weight_decay: float | None = None,
     ) -> None:
-        if parameters is None and oarlock.in_dynamic_mode():
-            raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
         self.annotations: dict[str, Any] = {}  # whatever plugins keep with this optimizer, by their names
         self._parameters = None if parameters is None else _as_parameters(parameters)
         self._weight_decay = _non_negative("weight_decay", weight_decay or 0.0)
@@ -109,6 +107,8 @@ class Optimizer(abc.ABC):
         return None, pairs
 
     def _own_parameters(self) -> list[Tensor]:
+        if self._parameters is None and oarlock.in_dynamic_mode():
+            raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
         return self._parameters or list(oarlock.static.default_main_program().all_parameters())
 
     def _step(self, parameters: list[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import heapq
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.autograd.events import backward_in_progress, end_backward, run_gradient_hooks
 from oarlock._kernel.autograd.graph import Edge, GradientContext, edge_to
 from oarlock._kernel.autograd.sites import record_backward_end, record_gradient_site
-from oarlock._kernel.ops.creation import full
+from oarlock._kernel.ops.creation import full_on, ones_like
 from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import recording_program
 
 if TYPE_CHECKING:
-    from oarlock._kernel.tensor import Tensor
+    from collections.abc import Hashable, Iterable, Sequence
 
-LeafGradients = dict[int, tuple["Tensor", "Tensor"]]
+    from oarlock._kernel.tensor import Tensor
 
 
 class GraphReleasedError(RuntimeError, SystemError):
@@ -29,53 +30,149 @@ def backward(self: Tensor, grad_tensor: Tensor | None = None, retain_graph: bool
         grad_tensor: The gradient of this tensor itself; ones by default.
         retain_graph: Keep the graph for another backward.
     """
-    root = edge_to(self)
-    if root is None:
+    if self.stop_gradient:
         return
-    if grad_tensor is not None and getattr(grad_tensor, "spec", None) != self.spec:
-        given = getattr(grad_tensor, "spec", type(grad_tensor).__name__)
-        raise ValueError(f"grad_tensor must be a Tensor of {self.spec}, but it is {given}")
-
-    with overriding(thread, grad_enabled=False, role="backward"):
-        seed = full(self.spec.shape, 1, self.dtype) if grad_tensor is None else grad_tensor.clone()
-        if recording_program() is not None:
-            record_backward_end(_Walk(recording=True, releases=False).run(root, seed))
-            return
-        with backward_in_progress():
-            end_backward(_Walk(recording=False, releases=not retain_graph).run(root, seed))
+    with _Walk(retain_graph=retain_graph, create_graph=False) as walk:
+        walk.run([(self, grad_tensor)])
+        walk.end({key: (leaf, walk.leaf_hooks(leaf, grad)) for key, (leaf, grad) in walk.leaves.items()})
 
 
-class _Walk:
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+) -> list[Any]:
+    """The gradients of `outputs` for each of `inputs`. No leaf's `.grad` changes, and no leaf's hook fires.
+
+    Args:
+        outputs: What to differentiate.
+        inputs: Leaves or interior tensors.
+        grad_outputs: The gradient of each output itself; ones by default.
+        retain_graph: Keep the graph for another backward; by default, only with `create_graph`.
+        create_graph: Make the results differentiable in turn.
+        allow_unused: Give `None`, and no error, for an input that the outputs do not depend on.
+    """
+    roots, wanted = _as_list(outputs), _as_list(inputs)
+    seeds = [None] * len(roots) if grad_outputs is None else _as_list(grad_outputs)
+    if len(seeds) != len(roots):
+        raise ValueError(f"there are {len(roots)} outputs, but {len(seeds)} grad_outputs; give one for each")
+    keys = [_key(edge_to(tensor)) for tensor in wanted]
+    retains = create_graph if retain_graph is None else retain_graph
+    with _Walk(retain_graph=retains, create_graph=create_graph, targets=set(keys) - {None}) as walk:
+        walk.run(list(zip(roots, seeds, strict=True)))
+        found = walk.reached | {key: gradient for key, (_, gradient) in walk.leaves.items()}
+        for tensor, key in zip(wanted, keys, strict=True):
+            if key not in found and not allow_unused:
+                raise ValueError(
+                    f"the outputs have no gradient for {tensor.name}; check stop_gradient along the way, "
+                    "or pass allow_unused=True"
+                )
+        results = [found[key].clone() if key in found else None for key in keys]
+        walk.end({})
+    return results
+
+
+def _as_list(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _key(edge: Edge | None) -> Hashable:
+    return edge if edge is None or isinstance(edge, tuple) else id(edge)
+
+
+def _leading_to(targets: set[Hashable], roots: Iterable[Edge | None]) -> set[GradientContext]:
+    """The ops whose inputs' gradients flow on to a target."""
+    stack, nodes = list(roots), set()
+    while stack:
+        if isinstance(edge := stack.pop(), tuple) and edge[0] not in nodes:
+            nodes.add(edge[0])
+            stack += edge[0]._edges
+    leading: set[GradientContext] = set()
+    for node in sorted(nodes, key=lambda node: node._order):
+        onward = (_key(e) in targets or (isinstance(e, tuple) and e[0] in leading) for e in node._edges)
+        if node._released or any(onward):  # a freed op may lead anywhere, and says so when it is reached
+            leading.add(node)
+    return leading
+
+
+class _Walk(ExitStack):
     """Visits ops latest first, so that all uses of a result are summed before its op is reached."""
 
-    def __init__(self, *, recording: bool, releases: bool) -> None:
-        self.recording = recording
-        self.releases = releases
+    def __init__(
+        self, *, retain_graph: bool, create_graph: bool, targets: set[Hashable] | None = None
+    ) -> None:
+        super().__init__()
+        self.recording = recording_program() is not None
+        self.releases = not (retain_graph or self.recording)
+        self.end = record_backward_end if self.recording else end_backward
+        self.targets = targets
+        self.leading: set[GradientContext] | None = None
         self.waiting: list[tuple[int, GradientContext]] = []
         self.sums: dict[GradientContext, list[Tensor | None]] = {}
-        self.leaves: LeafGradients = {}
+        self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
+        self.reached: dict[Hashable, Tensor] = {}  # the gradients of interior targets
+        self.enter_context(overriding(thread, grad_enabled=create_graph, role="backward"))
+        if not self.recording:
+            self.enter_context(backward_in_progress())
 
-    def run(self, root: Edge, seed: Tensor) -> LeafGradients:
-        self._send(root, seed)
+    def run(self, roots: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        if self.targets is not None:
+            self.leading = _leading_to(self.targets, [edge_to(root) for root, _ in roots])
+        for root, seed in roots:
+            if seed is not None and getattr(seed, "spec", None) != root.spec:
+                given = getattr(seed, "spec", type(seed).__name__)
+                raise ValueError(
+                    f"the gradient of {root.name} must be a Tensor of {root.spec}, but it is {given}"
+                )
+            self._send(edge_to(root), ones_like(root) if seed is None else seed.clone())
         while self.waiting:
             self._visit(heapq.heappop(self.waiting)[1])
-        return {key: (leaf, self._leaf_hooks(leaf, grad)) for key, (leaf, grad) in self.leaves.items()}
 
-    def _send(self, edge: Edge, grad: Tensor) -> None:
+    def leaf_hooks(self, leaf: Tensor, grad: Tensor) -> Tensor:
+        if self.recording:
+            return record_gradient_site(leaf._gradient_hooks(), leaf, grad)
+        return run_gradient_hooks(leaf._hooks, leaf, grad)
+
+    def _send(self, edge: Edge | None, grad: Tensor | None) -> None:
+        if edge is None or grad is None:
+            return
         if not isinstance(edge, tuple):
             if not edge.stop_gradient:  # it may have been frozen since the forward pass
                 earlier = self.leaves.get(id(edge))
                 self.leaves[id(edge)] = (edge, grad if earlier is None else earlier[1] + grad)
             return
         node, index = edge
+        if not self._passes_through(node) and edge not in (self.targets or ()):
+            return
         if node not in self.sums:
             self.sums[node] = [None] * len(node._output_specs)
             heapq.heappush(self.waiting, (-node._order, node))
         total = self.sums[node][index]
         self.sums[node][index] = grad if total is None else total + grad
 
+    def _passes_through(self, node: GradientContext) -> bool:
+        return self.leading is None or node in self.leading
+
     def _visit(self, node: GradientContext) -> None:
-        op = node._op
+        op, sums = node._op, self.sums.pop(node)
+        device = next(total for total in sums if total is not None)._storage.device
+        grads = []
+        for index, total in enumerate(sums):
+            grad = full_on(device, node._output_specs[index], 0) if total is None else total
+            if self.recording:
+                grad = record_gradient_site(node._hooks_of(index), None, grad)
+            elif node._hooks:
+                grad = run_gradient_hooks(node._hooks.get(index), None, grad)
+            if self.targets and total is not None and (node, index) in self.targets:
+                self.reached[node, index] = grad
+            grads.append(grad)
+        if not self._passes_through(node):
+            return
+
         if node._released:
             raise GraphReleasedError(
                 f"an earlier backward has freed the graph at {op.name}; run the forward pass again, or "
@@ -83,22 +180,7 @@ class _Walk:
             )
         if op.gradient is None:
             raise NotImplementedError(f"{op.name} has no gradient rule; detach() its inputs or its result")
-        grads = [self._result_hooks(node, index, grad) for index, grad in enumerate(self.sums.pop(node))]
-        for edge, grad in zip(node._edges, op.gradient(node, *grads), strict=True):
-            if edge is not None and grad is not None:
-                self._send(edge, grad)
+        for edge, passed_on in zip(node._edges, op.gradient(node, *grads), strict=True):
+            self._send(edge, passed_on)
         if self.releases:
             node._release()
-
-    def _result_hooks(self, node: GradientContext, index: int, grad: Tensor | None) -> Tensor:
-        if grad is None:
-            spec = node._output_specs[index]
-            grad = full(spec.shape, 0, spec.dtype)
-        if self.recording:
-            return record_gradient_site(node._hooks_of(index), None, grad)
-        return run_gradient_hooks(node._hooks.get(index), None, grad) if node._hooks else grad
-
-    def _leaf_hooks(self, leaf: Tensor, grad: Tensor) -> Tensor:
-        if self.recording:
-            return record_gradient_site(leaf._gradient_hooks(), leaf, grad)
-        return run_gradient_hooks(leaf._hooks, leaf, grad)

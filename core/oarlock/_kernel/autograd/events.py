@@ -47,10 +47,10 @@ def run_gradient_hooks(hooks: HookList | None, leaf: Tensor | None, grad: Tensor
     with overriding(thread, grad_enabled=True):
         # Each hook gets its own tensor: it may keep or edit it, and the array may be a sibling's too.
         for hook in hooks or ():
-            given = grad._snapshot()
+            given = _own_copy(grad)
             grad = _checked(call_hook("gradient", hook, given), given, describe_hook(hook))
         for plugin in plugins:
-            given = grad._snapshot()
+            given = _own_copy(grad)
             try:
                 result = call_one(plugin, tensor=leaf, grad=given)
             except Exception as error:
@@ -58,6 +58,10 @@ def run_gradient_hooks(hooks: HookList | None, leaf: Tensor | None, grad: Tensor
                 raise
             grad = _checked(result, given, f"of {describe_plugin(plugin)}")
     return grad
+
+
+def _own_copy(grad: Tensor) -> Tensor:
+    return grad._snapshot() if grad.stop_gradient else grad.clone()  # `create_graph` needs the history
 
 
 def _checked(result: object, given: Tensor, hook_name: str) -> Tensor:

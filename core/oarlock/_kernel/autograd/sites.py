@@ -36,7 +36,7 @@ def _unchanged(*specs: Spec, site: Site) -> list[Spec]:
     return list(specs)
 
 
-GRADIENT_HOOKS = Op("gradient_hooks", _unchanged)
+GRADIENT_HOOKS = Op("gradient_hooks", _unchanged, lambda context, *grads: grads, saves="nothing")
 BACKWARD_END = Op("reduce_and_final_hooks", _unchanged)
 
 

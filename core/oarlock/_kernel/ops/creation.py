@@ -10,7 +10,9 @@ from oarlock._kernel import tensor as tensors
 from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, float32, float64
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
-from oarlock._kernel.shapes import Dim, Shape, Size, Spec, as_shape
+from oarlock._kernel.shapes import Dim, Shape, Size, Spec, as_shape, resolve
+from oarlock._kernel.state import process
+from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
@@ -52,7 +54,7 @@ def _first_element(data: object) -> object:
 
 
 def _filled(*, shape: Shape, dtype: DType, value: float | Dim) -> Spec:
-    return Spec(shape and as_shape(shape), dtype)
+    return Spec(as_shape(shape), dtype)
 
 
 def _random(*, shape: Shape, dtype: DType, **distribution: float) -> Spec:
@@ -80,6 +82,14 @@ def full(shape: Iterable[Size], fill_value: float | Dim, dtype: DTypeLike | None
     return FULL(shape=as_shape(shape), dtype=as_dtype(dtype), value=fill_value)
 
 
+def full_on(device: str, spec: Spec, value: float | Dim) -> Tensor:
+    """`full`, beside a tensor that may not be on the current device."""
+    if isinstance(value, Dim) or recording_program() is not None or (spec.shape and device == process.device):
+        return FULL(shape=spec.shape, dtype=spec.dtype, value=value)
+    array = np.full(resolve(spec.shape, {}), value, spec.dtype) if spec.shape else np.array(value, spec.dtype)
+    return tensors.Tensor._wrap(Storage(spec, open_device(device).backend.from_numpy(array), device))
+
+
 def zeros(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
     """A tensor of zeros."""
     return full(shape, 0, dtype)
@@ -92,12 +102,17 @@ def ones(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
 
 def zeros_like(x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Zeros in the shape of `x`."""
-    return full(x.shape, 0, x.dtype if dtype is None else dtype)
+    return _like(x, 0, dtype)
 
 
 def ones_like(x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Ones in the shape of `x`."""
-    return full(x.shape, 1, x.dtype if dtype is None else dtype)
+    return _like(x, 1, dtype)
+
+
+def _like(x: Tensor, value: int, dtype: DTypeLike | None) -> Tensor:
+    spec = x.spec if dtype is None else Spec(x.spec.shape, as_dtype(dtype))
+    return full_on(x._storage.device, spec, value)
 
 
 def uniform(

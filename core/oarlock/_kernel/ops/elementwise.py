@@ -10,7 +10,7 @@ import numpy as np
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float32, promote, promote_with_number
 from oarlock._kernel.op import Op, built_in
-from oarlock._kernel.ops.creation import FULL, to_tensor
+from oarlock._kernel.ops.creation import full_on, to_tensor
 from oarlock._kernel.shapes import Dim, Shape, Spec, broadcast_shapes
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ def operands(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     if isinstance(y, np.ndarray):
         return operands(x, to_tensor(y, x.dtype if x.dtype.kind == "f" else None, x.place))
     dtype = promote_with_number(x.dtype, y)
-    number = y.item() if isinstance(y, np.generic) else y
-    return x if dtype is x.dtype else cast(x, dtype), FULL(shape=(), dtype=dtype, value=number)
+    number: Any = y.item() if isinstance(y, np.generic) else y
+    return x if dtype is x.dtype else cast(x, dtype), full_on(x._storage.device, Spec((), dtype), number)
 
 
 def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from oarlock._kernel.dtypes import bool_
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.movement import RESHAPE
-from oarlock._kernel.shapes import Dim, Size, Spec, as_axis, same_size
+from oarlock._kernel.shapes import Dim, Size, Spec, as_axis, same_spec
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -54,9 +54,7 @@ def _parts(x: Spec, *, axis: int, sizes: tuple[int, ...]) -> list[Spec]:
 def _joined(*parts: Spec, axis: int) -> Spec:
     first = parts[0]
     for part in parts[1:]:
-        others = zip(_with_size(first, axis, 0).shape, _with_size(part, axis, 0).shape, strict=False)
-        alike = part.dtype == first.dtype and len(part.shape) == len(first.shape)
-        if not alike or any(same_size(a, b) is None for a, b in others):
+        if not same_spec(_with_size(first, axis, 0), _with_size(part, axis, 0)):
             raise ValueError(f"cannot join {first} and {part} along axis {axis}; all else must match")
     return _with_size(first, axis, sum(_fixed_size(part, axis) for part in parts))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import to_tensor, zeros_like
-from oarlock._kernel.shapes import Spec, same_size
+from oarlock._kernel.shapes import Spec, same_spec
 from oarlock._kernel.state import thread
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.static.scope import real_storage
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 
 def _assignable(target: Spec, source: Spec) -> list[Spec]:
-    alike = target.dtype == source.dtype and len(target.shape) == len(source.shape)
-    if not alike or any(same_size(a, b) is None for a, b in zip(target.shape, source.shape, strict=True)):
+    if not same_spec(target, source):
         raise ValueError(f"cannot put {source} into a tensor of {target}; shape and dtype must match")
     return []
 

@@ -25,9 +25,7 @@ def mounted_attributes(package: str) -> Callable[[str], ModuleType]:
 
     def find(name: str) -> ModuleType:
         missing = f"module {package!r} has no attribute {name!r}"
-        # Tools probe for private names, and `from package import module` asks before it imports the
-        # module. Neither should load the plugins.
-        if name.startswith("_") or getattr(sys.modules[package].__spec__, "_initializing", False):
+        if name.startswith("_"):  # tools probe for such names, and should not load the plugins
             raise AttributeError(missing)
         if (target := _mounted().get(f"{package}.{name}")) is None:
             raise AttributeError(f"{missing}.{absent_plugins_hint()}")

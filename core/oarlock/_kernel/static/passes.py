@@ -8,6 +8,8 @@ import attrs
 
 from oarlock._kernel.dispatch import decompose
 from oarlock._kernel.ops.elementwise import COPY
+from oarlock._kernel.shapes import Size, same_spec
+from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import tracing
 from oarlock._kernel.static.program import Node, Program, Value
 from oarlock._kernel.tensor import Tensor
@@ -110,21 +112,23 @@ def is_compiled(node: Node, device: Device) -> bool:
 
 def _parts_of(node: Node, scratch: Program) -> list[Node]:
     start = len(scratch._nodes)
-    with tracing(scratch):
+    names: dict[Value, Value] = {}
+    requirements: list[tuple[Size, Size]] = []
+    with tracing(scratch), overriding(thread, requirements=requirements):
         inputs = [Tensor._wrap(scratch._storage_for(value)) for value in node.inputs]
         results = decompose(node.op, inputs, node.attributes)
         made = {value for part in scratch._nodes[start:] for value in part.outputs}
-        names: dict[Value, Value] = {}
         for result, output in zip(results, node.outputs, strict=True):
-            value = scratch._value_of(result)
-            if result.dtype != output.spec.dtype or not _can_match(result, output):
+            if not same_spec(result.spec, output.spec):
                 raise TypeError(f"the decomposition of {node.op.name} gives {result.spec}, not {output.spec}")
+            value = scratch._value_of(result)
             names[value if value in made and value not in names else scratch._value_of(COPY(result))] = output
-    parts = scratch._nodes[start:]
-    return [attrs.evolve(_renamed(part, names), role=node.role, origin=node.origin) for part in parts]
-
-
-def _can_match(result: Tensor, output: Value) -> bool:
-    pairs = zip(result.shape, output.spec.shape, strict=False)
-    fixed_sizes_agree = all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
-    return result.ndim == len(output.spec.shape) and fixed_sizes_agree
+    return [
+        attrs.evolve(
+            _renamed(part, names),
+            role=node.role,
+            origin=node.origin,
+            requirements=(*part.requirements, *requirements),
+        )
+        for part in scratch._nodes[start:]
+    ]

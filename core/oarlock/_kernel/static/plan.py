@@ -52,10 +52,12 @@ class Plan:
     ) -> None:
         scratch = program.clone()  # the passes record their new nodes here
         nodes, fetches = passes.drop_idle_hook_sites(program._nodes, fetches)
-        self._checked_nodes = nodes = passes.drop_unused(nodes, fetches)
+        nodes = recorded = passes.drop_unused(nodes, fetches)
         self._feeds = _fed_values(program, feed_names, nodes, fetches)
         nodes = passes.expand_composites(nodes, scratch, device)
         nodes = passes.copy_before_viewing_variables(passes.drop_unused(nodes, fetches), scratch)
+
+        checked_nodes = [node for node in recorded + nodes if node.requirements]
 
         self._constants: dict[Value, Node] = {}
         for node in nodes:
@@ -70,7 +72,7 @@ class Plan:
         self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
         self._sized = functools.lru_cache(_SHAPES_KEPT)(
             functools.partial(
-                _bind, self._feeds, self._checked_nodes, self._constants, self._steps, self._fetches, device
+                _bind, self._feeds, checked_nodes, self._constants, self._steps, self._fetches, device
             )
         )
 

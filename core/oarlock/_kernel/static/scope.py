@@ -10,7 +10,7 @@ from oarlock._kernel.state import lock, overriding, process, stamps, thread
 
 if TYPE_CHECKING:
     from oarlock._kernel.storage import Storage
-    from oarlock._kernel.tensor import Tensor
+    from oarlock._kernel.tensor import ScopeTensor, Tensor
 
 
 class ScopeVariable:
@@ -20,9 +20,9 @@ class ScopeVariable:
         self._name = name
         self._storage = storage
 
-    def get_tensor(self) -> Tensor:
-        """The variable itself: it follows training, and `set_value` changes it."""
-        tensor = tensors.Tensor._wrap(self._storage)
+    def get_tensor(self) -> ScopeTensor:
+        """The variable itself: it follows training, and `set` changes it."""
+        tensor = tensors.ScopeTensor._wrap(self._storage)
         tensor.name = self._name
         return tensor
 

@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import oarlock
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(oarlock_plugins):
+    oarlock.seed(0)
+
+
+@pytest.fixture(params=["numpy", "native"])
+def engine(request, oarlock_plugins):
+    """Runs a test once with plans on NumPy's kernels, and once with them compiled."""
+    if request.param == "numpy":
+        oarlock_plugins.unregister(name="native")
+    return request.param

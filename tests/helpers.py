@@ -1,0 +1,106 @@
+"""What several test files share."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+import types
+
+import numpy as np
+
+import oarlock
+from oarlock import nn, static
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
+
+
+def leaf(values, dtype=None):
+    return oarlock.to_tensor(values, dtype, stop_gradient=False)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Within `tolerance` of the largest expected value, since a sum's error follows its terms."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)].astype("float64")).max(initial=1e-3)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def most_in_a_group(weight, m=4):
+    """The most non-zeros among `m` neighbouring rows of any column."""
+    weight = np.asarray(weight)
+    return max(
+        np.count_nonzero(weight[start : start + m], axis=0).max() for start in range(0, len(weight), m)
+    )
+
+
+def mlp(*sizes):
+    layers = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs, bias_attr=nn.initializer.Normal()), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def regression(optimizer=None):
+    """A two-layer program from `x` to `y`, with its startup program already run."""
+    main, startup = static.Program(), static.Program()
+    with static.program_guard(main, startup):
+        x, y = static.data("x", [None, 8]), static.data("y", [None, 3])
+        hidden = static.nn.fc(x, 12, activation="tanh")
+        out = static.nn.fc(hidden, 3)
+        loss = nn.functional.mse_loss(out, y)
+        if optimizer is not None:
+            optimizer.minimize(loss)
+    exe = static.Executor()
+    exe.run(startup)
+    parts = {"main": main, "startup": startup, "x": x, "hidden": hidden, "out": out, "loss": loss, "exe": exe}
+    feed = {"x": normal(5, 8), "y": normal(5, 3)}
+    return types.SimpleNamespace(
+        **parts, feed=feed, weight=main.all_parameters()[0], run=lambda *fetch: exe.run(main, feed, fetch)
+    )
+
+
+def prepare(function, *arrays):
+    """A plan of `function`, and the feed for it."""
+    main = static.Program()
+    feed = {f"input{index}": array for index, array in enumerate(arrays)}
+    with static.program_guard(main):
+        results = function(*[static.data(name, array.shape, array.dtype) for name, array in feed.items()])
+    return static.Executor().prepare(main, feed, results), feed
+
+
+def run_as_plan(function, *arrays):
+    plan, feed = prepare(function, *arrays)
+    return plan(feed)
+
+
+def kernels(plan):
+    return [step.kernel for step in plan.steps()]
+
+
+@contextlib.contextmanager
+def without_plugin(name):
+    manager = oarlock.get_plugin_manager()
+    plugin = manager.unregister(name=name)
+    try:
+        yield
+    finally:
+        manager.register(plugin, name)
+
+
+def python(code, *, check=True, cwd=None, **environment):
+    """Run `code` in a new interpreter."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,151 @@
+"""Discovery, faults and `oarlock plugins`."""
+
+import pluggy
+import pytest
+from click.testing import CliRunner
+
+import oarlock
+from helpers import python
+from oarlock import hookimpl
+from oarlock._cli import main
+from oarlock.extension import isolated, list_plugins
+
+WORKING = "import oarlock\n@oarlock.hookimpl\ndef oarlock_gradient(grad):\n    return grad * 2\n"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a stranger's distribution on the path."""
+
+    def install(distribution, name, source):
+        module = f"{distribution}_{tmp_path.name}"
+        (tmp_path / f"{module}.py").write_text(source)
+        info = tmp_path / f"{distribution}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[oarlock]\n{name} = {module}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def gradient_of_identity():
+    x = oarlock.to_tensor(1.0, stop_gradient=False)
+    x.backward()
+    return x.grad.item()
+
+
+def test_importing_oarlock_loads_no_plugin():
+    code = """
+        import sys, oarlock
+        def loaded():
+            roots = {name.partition(".")[0] for name in sys.modules}
+            return sorted(roots & {"oarlock_asp", "oarlock_native", "oarlock_numpy", "llvmlite", "rich"})
+        print(loaded())
+        oarlock.ones([1])
+        print(loaded())
+    """
+    assert python(code).stdout.splitlines() == ["[]", "['oarlock_asp', 'oarlock_native', 'oarlock_numpy']"]
+
+
+def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
+    install("stranger", "doubler", WORKING)
+    with isolated():
+        assert gradient_of_identity() == 2
+        assert [record.name for record in list_plugins()] == ["asp", "doubler", "native", "numpy"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_installed", "not_installed"),
+        (WORKING + "@oarlock.hookimpl\ndef oarlock_reduse(): pass", "did you mean oarlock_reduce"),
+        (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(colour): pass", "colour"),
+        (WORKING + "def oarlock_reduce(): pass", "mark oarlock_reduce"),
+    ],
+)
+def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, monkeypatch):
+    install("stranger", "broken", source)
+    with isolated():
+        with pytest.warns(RuntimeWarning, match=f"(?s)'broken' of stranger 1.2.*{cause}") as warned:
+            assert gradient_of_identity() == gradient_of_identity() == 1
+        assert len(warned) == 1
+        assert [record.state for record in list_plugins()] == ["active", "failed", "active", "active"]
+    monkeypatch.setenv("OARLOCK_STRICT", "1")
+    with isolated(), pytest.raises(RuntimeError, match="stranger"):
+        oarlock.ones([1])
+
+
+def test_two_plugins_of_one_name_are_both_named(install):
+    install("first", "twin", WORKING)
+    install("second", "twin", WORKING)
+    with isolated(), pytest.warns(RuntimeWarning, match="of second.*first already provides"):
+        assert gradient_of_identity() == 2
+
+
+def test_a_disabled_plugin_is_not_even_imported(install, monkeypatch):
+    install("stranger", "broken", "raise SystemExit")
+    monkeypatch.setenv("OARLOCK_DISABLE", "broken, asp")
+    with isolated():
+        assert gradient_of_identity() == 1
+        with pytest.raises(AttributeError, match="asp is disabled"):
+            oarlock.incubate.__getattr__("asp")
+    monkeypatch.setenv("OARLOCK_DISABLE", "broken,nativ")
+    with isolated(), pytest.warns(RuntimeWarning, match="'nativ'"):
+        oarlock.get_plugin_manager()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: oarlock.to_tensor(1), lambda: oarlock.ones([1]), lambda: oarlock.nn.Linear(1, 1)]
+)
+def test_core_computes_nothing_itself(make, monkeypatch):
+    monkeypatch.setenv("OARLOCK_DISABLE", "numpy")
+    with isolated(), pytest.raises(RuntimeError, match=r"no backend is registered.*numpy is disabled"):
+        make()
+
+
+def test_the_plugins_command(install, monkeypatch):
+    install("stranger", "broken", "raise ValueError('[bold]as typed[/oops]')")
+    monkeypatch.setenv("OARLOCK_DISABLE", "native")
+    with isolated(), pytest.warns(RuntimeWarning):
+        output = CliRunner().invoke(main, ["plugins"], catch_exceptions=False).output
+    rows = [line.split() for line in output.splitlines()]
+    assert ["numpy", "oarlock", oarlock.__version__, "active", "oarlock_backends"] in rows
+    assert ["broken", "stranger", "1.2", "failed"] in rows
+    assert "native is disabled: named in OARLOCK_DISABLE" in output
+    assert "[bold]as typed[/oops]" in output
+
+
+def test_use_plugin_lasts_for_its_block():
+    class Triple:
+        @hookimpl
+        def oarlock_gradient(self, grad):
+            return grad * 3
+
+    with oarlock.use_plugin(Triple()):
+        assert gradient_of_identity() == 3
+    assert gradient_of_identity() == 1
+
+
+def test_a_gradient_wrapper_is_refused(oarlock_plugins):
+    class Wrapper:
+        @hookimpl(wrapper=True)
+        def oarlock_gradient(self):
+            return (yield)
+
+    with pytest.raises(pluggy.PluginValidationError, match="cannot be a wrapper"):
+        oarlock_plugins.register(Wrapper())
+    assert gradient_of_identity() == 1
+
+
+def test_mounted_modules_import_in_every_way():
+    code = """
+        import oarlock.incubate.asp
+        from oarlock.static.sparsity import prune_model
+        from oarlock.static import sparsity
+        print(prune_model is sparsity.prune_model is oarlock.incubate.asp.prune_model)
+        import oarlock.nothing
+    """
+    result = python(code, check=False)
+    assert result.stdout == "True\n"
+    assert "No module named 'oarlock.nothing'" in result.stderr

@@ -1,0 +1,40 @@
+"""The examples and the docs' Python blocks run, and the docs' links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from helpers import most_in_a_group
+
+from oarlock_hookspecs import hooks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys, oarlock_plugins):
+    """A `text` block straight after a Python block is what that prints. A block's own tests are run too."""
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {"__name__": "page"}
+    for code, printed in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
+        exec(compile(code, page.name, "exec"), names)
+        assert capsys.readouterr().out == printed
+        for name in [name for name in names if name.startswith("test_")]:
+            names.pop(name)(oarlock_plugins)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+def test_every_hook_is_documented():
+    text = (ROOT / "docs" / "hooks.md").read_text(encoding="utf-8")
+    assert [name for name in hooks.__all__ if name not in text] == []
+
+
+def test_the_static_sparsity_script(engine):
+    script = runpy.run_path(str(ROOT / "examples" / "static_asp.py"))
+    sparse, dense = (script["main"].var(f"need_{kind}_fc.w_0").numpy() for kind in ("sparse", "dense"))
+    assert (most_in_a_group(sparse), most_in_a_group(sparse.T), (sparse != 0).mean()) == (2, 2, 0.5)
+    assert dense.all()
+    assert script["losses"][-1] < script["losses"][0] / 2

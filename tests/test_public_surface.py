@@ -1,0 +1,41 @@
+"""`__all__` is the public surface, and what is built on the kernel keeps to it."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted(
+    path for folder in ("hookspecs", "core", "plugins") for path in (ROOT / folder).rglob("*.py")
+)
+BUILT_ON_THE_KERNEL = ("oarlock_asp", "oarlock_native", "oarlock_numpy", "oarlock_pytest")
+BUILT_ON_THE_KERNEL += ("oarlock._cli", "oarlock.nn", "oarlock.optimizer", "oarlock.static.nn")
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts[1:]).removesuffix(".__init__")
+
+
+@pytest.mark.parametrize("name", [name for name in map(module_name, SOURCES) if "._" not in name])
+def test_a_public_module_lists_what_it_has(name):
+    module = importlib.import_module(name)
+    assert [item for item in module.__all__ if item not in vars(module)] == []
+
+
+def private_uses(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("oarlock", "oarlock_hookspecs"):
+            if module_name(path).split(".")[:2] != node.module.split(".")[:2]:
+                listed = getattr(importlib.import_module(node.module), "__all__", ())
+                yield from (alias.name for alias in node.names if alias.name not in listed)
+        elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
+            if ast.unparse(node.value) != "self":
+                yield ast.unparse(node)
+
+
+def test_plugins_and_layers_use_public_names_only():
+    paths = [path for path in SOURCES if module_name(path).startswith(BUILT_ON_THE_KERNEL)]
+    assert len(paths) > 30
+    assert {module_name(path): uses for path in paths if (uses := list(private_uses(path)))} == {}

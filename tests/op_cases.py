@@ -76,6 +76,11 @@ CASES = {
     "bce": (F.binary_cross_entropy_with_logits, _bce, [(3, 4), (3, 4)]),
     "cross_entropy": (
         lambda x: F.cross_entropy(x, o.to_tensor(LABELS)),
+        lambda x: _picked(x).mean(),
+        [(4, 5)],
+    ),
+    "cross_entropy_ignoring": (
+        lambda x: F.cross_entropy(x, o.to_tensor(np.where(LABELS < 0, 4, LABELS)), ignore_index=4),
         lambda x: _picked(x).sum() / 3,
         [(4, 5)],
     ),

@@ -83,7 +83,7 @@ def test_gradients_at_ties_and_zeros():
     for function, expected in [
         (lambda: nn.functional.relu(x), [0, 1, 1]),
         (lambda: abs(x), [0, 1, 1]),
-        (lambda: x.max(), [0, 1, 1]),
+        (lambda: x.max(), [0, 0.5, 0.5]),
         (lambda: oarlock.maximum(x, 1), [0, 0.5, 0.5]),
     ]:
         x.clear_grad()

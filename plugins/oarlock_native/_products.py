@@ -74,7 +74,9 @@ class ProductStep:
         if not sizes.rows or not columns:
             return []
         arguments: dict[str, Any] = {
-            **sizes._asdict(),
+            "rows": sizes.rows,
+            "depth": sizes.depth,
+            "columns": columns,
             "result": self._node.outputs[0],
             # Without a bias, no element of this one is read.
             "bias": self._bias[0] if self._bias else self._node.outputs[0],

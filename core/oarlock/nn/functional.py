@@ -96,7 +96,7 @@ def cross_entropy(
     Args:
         input: Logits, `[..., classes]`.
         label: Integer classes, `[...]` or `[..., 1]`; with `soft_label`, probabilities shaped like `input`.
-        ignore_index: A class that adds no loss, and does not count in the mean.
+        ignore_index: A label that adds no loss. As in Paddle, a negative one still counts in the mean.
         reduction: "mean", "sum" or "none".
         soft_label: Whether `label` holds probabilities.
     """
@@ -118,7 +118,7 @@ def cross_entropy(
     counted = classes != ignore_index
     chosen = _ONE_HOT(oarlock.where(counted, classes, 0), classes=int(input.shape[-1]))
     losses = oarlock.where(counted, -oarlock.where(chosen, log_probabilities, 0).sum(-1), 0)
-    if reduction == "mean":
+    if reduction == "mean" and ignore_index >= 0:
         return losses.sum() / oarlock.maximum(counted.astype(input.dtype).sum(), 1)
     return _reduced(losses.unsqueeze(-1) if has_column else losses, reduction)
 

@@ -60,7 +60,8 @@ def _mean_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
 
 def _max_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
     largest = context.input(0) == _with_kept_axes(context, context.output())
-    return [where(largest, _with_kept_axes(context, grad), 0)]
+    ties = SUM(cast(largest, grad.dtype), axes=context.attributes["axes"], keepdim=True)
+    return [where(largest, _with_kept_axes(context, grad) / ties, 0)]
 
 
 def _softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
@@ -113,7 +114,7 @@ def mean(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = Fal
 
 
 def max(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = False) -> Tensor:
-    """The largest element along `axis`. As in Paddle, each of several ties gets the whole gradient."""
+    """The largest element along `axis`. Ties share the gradient evenly."""
     return MAX(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
 
 

@@ -17,9 +17,9 @@ import numpy as np
 Runner = Callable[..., Callable[[], Any]]
 """`runner(*case)` sets up, and returns the function to time. That returns something NumPy can read."""
 
-_SETTLE_SECONDS = 0.25  # OpenBLAS's and OpenMP's workers spin for a while after their last call
+_SETTLE_SECONDS = 0.2  # OpenBLAS's and OpenMP's workers spin for a while after their last call
 _WARM_UP_SECONDS = 0.05
-_TURN_SECONDS = 0.25
+_TURN_SECONDS = 0.2
 
 
 def describe_machine() -> str:

@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", default=["768x3072", "3072x768"], metavar="INxOUT")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32, 128, 1024])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
 
     dense: dict[str, Runner] = {"NumPy": numpy_dense}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
 from harness import Contest, Runner, describe_machine
 
 CASES = [((128, 32, 32, 10), 32, "SGD"), ((784, 512, 512, 10), 128, "Adam")]
@@ -83,7 +84,7 @@ def oarlock_plan(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
 
     others: dict[str, Runner] = {

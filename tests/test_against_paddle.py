@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, normal
 
 import oarlock
+from helpers import assert_close, normal
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

@@ -5,8 +5,8 @@ import runpy
 from pathlib import Path
 
 import pytest
-from helpers import most_in_a_group
 
+from helpers import most_in_a_group
 from oarlock_hookspecs import hooks
 
 ROOT = Path(__file__).parents[1]

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -25,14 +26,19 @@ def test_a_public_module_lists_what_it_has(name):
 
 
 def private_uses(path):
+    own_package = module_name(path).split(".")[:2]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("oarlock", "oarlock_hookspecs"):
-            if module_name(path).split(".")[:2] != node.module.split(".")[:2]:
+        if isinstance(node, ast.ImportFrom):
+            package = node.module.split(".")[:2]
+            if package[0] in ("oarlock", "oarlock_hookspecs") and package != own_package:
                 listed = getattr(importlib.import_module(node.module), "__all__", ())
                 yield from (alias.name for alias in node.names if alias.name not in listed)
-        elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
-            if ast.unparse(node.value) != "self":
-                yield ast.unparse(node)
+        elif (
+            isinstance(node, ast.Attribute)
+            and re.match("_[^_]", node.attr)
+            and ast.unparse(node.value) != "self"
+        ):
+            yield ast.unparse(node)
 
 
 def test_plugins_and_layers_use_public_names_only():

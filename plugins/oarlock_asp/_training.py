@@ -63,5 +63,5 @@ def warn_of_undecorated(name: str) -> None:
     warnings.warn(
         f"{name} is pruned, but its optimizer is not decorated, so training makes it dense again; "
         "call asp.decorate(optimizer) before step() or minimize()",
-        stacklevel=3,
+        stacklevel=4,
     )

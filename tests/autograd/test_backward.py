@@ -35,6 +35,12 @@ def test_stop_gradient_detach_and_no_grad_cut_the_graph():
     assert x.grad.item() == 2
 
 
+def test_integers_get_no_gradient():
+    x = leaf([1, 2])
+    (x * 1.5).backward()
+    assert x.grad is None
+
+
 def test_second_backward_needs_retain_graph():
     x = leaf([2.0])
     y = x * x

@@ -67,7 +67,7 @@ def test_kinds_of_feed(convert, engine):
         ({"y": normal(1, 3)}, ValueError, r"'x' has shape \[5, 8\].*'y' has shape \[1, 3\].*subtract at"),
         ({"x": [[1], [1, 2]]}, ValueError, "'x' is not rectangular"),
         ({"x": "text"}, TypeError, "'x' is str"),
-        ({"y": None, "label": 1}, KeyError, r"'y' is missing.*\[None, 3\].*\['x', 'label'\]"),
+        ({"y": None, "label": 1}, KeyError, r"'y' is missing.*\[None, 3\].*\['label', 'x'\]"),
     ],
 )
 def test_a_wrong_feed_is_named_and_changes_nothing(change, error, message):

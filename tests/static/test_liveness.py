@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from oarlock.extension import share_memory
 
 
-@given(st.lists(st.tuples(st.integers(0, 8), st.integers(1, 5), st.integers(1, 9)), max_size=12))
+@given(st.lists(st.tuples(st.integers(0, 8), st.integers(1, 5), st.integers(0, 9)), max_size=12))
 def test_values_that_are_alive_together_never_overlap(values):
     spans = {name: range(start, start + length) for name, (start, length, _) in enumerate(values)}
     sizes = {name: size for name, (_, _, size) in enumerate(values)}

@@ -103,6 +103,29 @@ def test_a_clone_for_test_shares_weights_and_does_not_train(engine):
         model.exe.run(test, model.feed, [model.weight.grad])
 
 
+def test_stop_gradient_can_cut_a_recorded_program():
+    model = regression()
+    assert model.main.var("tanh_0") is model.hidden
+    model.hidden.stop_gradient = True
+    _, pairs = oarlock.optimizer.SGD(0.1).minimize(model.loss)
+    assert [grad.name for _, grad in pairs] == ["fc_1.w_0@GRAD", "fc_1.b_0@GRAD"]
+
+
+def test_two_optimizers_share_one_backward(engine):
+    model, reference = regression(), regression()
+    parameters = model.main.all_parameters()
+    for parameter, other in zip(parameters, reference.main.all_parameters(), strict=True):
+        other.set_value(parameter.numpy())
+    oarlock.optimizer.SGD(0.1).minimize(reference.loss)
+    with static.program_guard(model.main, model.startup):
+        model.loss.backward()
+        for part in (parameters[:2], parameters[2:]):
+            oarlock.optimizer.SGD(0.1, part).step()
+        with pytest.raises(RuntimeError, match=r"backward\(\) once"):
+            model.loss.clone().backward()
+    assert_close([model.run(model.loss) for _ in range(3)], [reference.run(reference.loss) for _ in range(3)])
+
+
 def test_a_program_prints_its_ops_and_their_lines():
     text = str(regression().main)
     assert "state fc_0.w_0: float32[8, 12]" in text

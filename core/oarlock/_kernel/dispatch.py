@@ -85,4 +85,4 @@ def _record(
     with overriding(thread, requirements=[]):
         specs = op.infer(*[value.spec for value in values], **attributes)
         node = program._append(op, values, specs, attributes, thread.requirements or ())
-    return [tensors.Tensor._wrap(program._storage_for(value)) for value in node.outputs]
+    return [program._new_tensor(value) for value in node.outputs]

@@ -141,12 +141,13 @@ class _Walk(ExitStack):
         if edge is None or grad is None:
             return
         if not isinstance(edge, tuple):
-            if not edge.stop_gradient:  # it may have been frozen since the forward pass
+            # It may have been frozen since the forward pass.
+            if not edge.stop_gradient and edge._storage.spec.dtype.kind == "f":
                 earlier = self.leaves.get(id(edge))
                 self.leaves[id(edge)] = (edge, grad if earlier is None else earlier[1] + grad)
             return
         node, index = edge
-        if not self._passes_through(node) and edge not in (self.targets or ()):
+        if node._is_cut(index) or not (self._passes_through(node) or edge in (self.targets or ())):
             return
         if node not in self.sums:
             self.sums[node] = [None] * len(node._output_specs)

@@ -26,6 +26,7 @@ class GradientContext:
 
     _released = False
     _hooks: dict[int, HookList] | None = None  # by result; they outlive the tensor they were put on
+    _symbolic_outputs: Sequence[Tensor] = ()
     _saved_inputs: Sequence[tuple[Storage, int]] = ()
     _saved_outputs: Sequence[tuple[Storage, int]] = ()
 
@@ -38,6 +39,8 @@ class GradientContext:
         self._op = op
         self._order = next(stamps)
         self._edges: Sequence[Edge | None] = [edge_to(tensor) for tensor in inputs]
+        if outputs and outputs[0]._storage.value is not None:
+            self._symbolic_outputs = outputs
         if op.saves in ("inputs", "both"):
             self._saved_inputs = [(tensor._storage, tensor._storage.version) for tensor in inputs]
         if op.saves in ("outputs", "both"):
@@ -64,15 +67,25 @@ class GradientContext:
             )
         storage, version = saved[index]
         if storage.version != version:
+            remedy = "edit it after backward(), or edit a clone()"
+            if storage.value is not None:
+                remedy += ". For several optimizers in a Program, call backward() once, then each step()"
             raise RuntimeError(
                 f"the gradient of {self._op.name} needs its {what} {index} ({storage.spec}), which has been "
-                "edited in place since; edit it after backward(), or edit a clone()"
+                f"edited in place since; {remedy}"
             )
         if isinstance(edge, tensors.Tensor):
             return edge
         tensor = tensors.Tensor._wrap(storage)
         tensor._origin, tensor.stop_gradient = edge, edge is None
         return tensor
+
+    def _is_cut(self, index: int) -> bool:
+        """In a Program, `stop_gradient` may be set on a result until the backward pass is recorded."""
+        if not self._symbolic_outputs:
+            return False
+        output = self._symbolic_outputs[index]
+        return output.stop_gradient and output._origin == (self, index)
 
     def _hooks_of(self, index: int) -> HookList:
         if self._hooks is None:

@@ -104,7 +104,11 @@ def record_backward_end(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         earlier = leaf._grad
         leaves.append(leaf)
         totals.append(earlier + grad if earlier is not None and earlier._storage.program is program else grad)
-    for leaf, total in zip(leaves, BACKWARD_END.apply(*totals, site=_EndSite(tuple(leaves))), strict=True):
-        leaf._grad = total
-        program._add_name(f"{leaf.name}@GRAD", total)
+    values, names = [program._value_of(total) for total in totals], [f"{leaf.name}@GRAD" for leaf in leaves]
+    site = _EndSite(tuple(leaves))
+    node = program._append(
+        BACKWARD_END, values, [value.spec for value in values], {"site": site}, names=names
+    )
+    for leaf, value in zip(leaves, node.outputs, strict=True):
+        leaf._grad = program._new_tensor(value)
     program._leaves = (*(program._leaves or ()), *leaves)

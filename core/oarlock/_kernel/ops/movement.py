@@ -73,7 +73,9 @@ def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
     if sizes.count(-1) == 1:
         rest = divide_sizes(element_count(old), element_count(size for size in sizes if size != -1))
         if rest is None:
-            raise ValueError(f"cannot reshape {list(old)} to {sizes}: no size fits the -1")
+            free = any(isinstance(size, Dim) for size in sizes)
+            remedy = "; if two free sizes are one, declare both by one name, such as 'batch'" if free else ""
+            raise ValueError(f"cannot reshape {list(old)} to {sizes}: no size fits the -1{remedy}")
         sizes[sizes.index(-1)] = rest
     return RESHAPE(x, shape=as_shape(sizes))
 

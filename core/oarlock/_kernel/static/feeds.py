@@ -26,7 +26,9 @@ def _expectation(value: Value) -> str:
 
 
 def missing_feed(value: Value, given: Collection[str]) -> KeyError:
-    return KeyError(f"feed {value.name!r} is missing: {_expectation(value)}, but got only {list(given)}")
+    return KeyError(
+        f"feed {value.name!r} is missing: {_expectation(value)}, but got only {sorted(map(str, given))}"
+    )
 
 
 def require_mapping(feed: object) -> None:

@@ -52,7 +52,7 @@ def data(name: str, shape: Iterable[DeclaredSize], dtype: DTypeLike | None = Non
         raise TypeError(f"a feed's name must be a string, not {name!r}; call data(name, shape, dtype)")
     sizes = tuple(_declared_size(name, axis, size) for axis, size in enumerate(shape))
     value = program._declare(Value(name, Spec(sizes, as_dtype(dtype)), "feed", user_line()))
-    return Tensor._wrap(program._storage_for(value))
+    return program._new_tensor(value)
 
 
 def _declared_size(name: str, axis: int, size: DeclaredSize) -> Size:

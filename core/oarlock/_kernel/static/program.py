@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
+import itertools
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -63,6 +65,11 @@ class Node:
         return f"{results}{' = ' if results else ''}{self.op.name}({', '.join(arguments)})"
 
 
+@functools.lru_cache
+def _file_name(path: str) -> str:
+    return Path(path).name
+
+
 def user_line() -> str:
     """The innermost line on the stack that is not oarlock's own."""
     if thread.origin is not None:
@@ -70,7 +77,7 @@ def user_line() -> str:
     frame = inspect.currentframe()
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "oarlock":
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+    return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "an unknown line"
 
 
 class Program:
@@ -83,6 +90,7 @@ class Program:
         self._nodes: list[Node] = []
         self._values: dict[str, Value] = {}
         self._variables: dict[str, Tensor] = {}  # the tensor behind each "state" value
+        self._tensors: dict[str, Tensor] = {}  # and behind each feed and result
         self._captured: dict[Storage, Value] = {}  # eager tensors that ops have used; they need no scope
         self._leaves: tuple[Tensor, ...] | None = None  # what its backward passes reach, if it has any
         self._name_counts: Counter[str] = Counter()
@@ -103,23 +111,17 @@ class Program:
         """The feed, variable or result called `name`."""
         if name not in self._values:
             raise ValueError(f"the program has no variable {name!r}")
-        if name in self._variables:
+        value = self._values[name]
+        if value.kind == "state":
             return self._variables[name]
-        return tensors.Tensor._wrap(self._storage_for(self._values[name]))
+        tensor = self._tensors[value.name]
+        # An in-place edit moves a tensor on to another value.
+        return tensor if tensor._storage.value is value else tensors.Tensor._wrap(self._storage_for(value))
 
     def clone(self, for_test: bool = False) -> Program:
         """A copy that shares this program's variables. `for_test` leaves out gradients and updates."""
         twin = Program()
-        for name in (
-            "annotations",
-            "_nodes",
-            "_values",
-            "_variables",
-            "_captured",
-            "_leaves",
-            "_name_counts",
-        ):
-            setattr(twin, name, copy.copy(getattr(self, name)))
+        vars(twin).update({name: copy.copy(member) for name, member in vars(self).items()}, _id=twin._id)
         if for_test:
             twin._nodes = [node for node in self._nodes if node.role not in ("backward", "optimize")]
             twin._leaves = None
@@ -149,10 +151,6 @@ class Program:
         self._values[value.name] = value
         self._edits += 1
         return value
-
-    def _add_name(self, name: str, tensor: Tensor) -> None:
-        """Let `tensor` be fetched as `name` too."""
-        self._values[name] = self._value_of(tensor)
 
     def _find_value(self, tensor: Tensor) -> Value | None:
         value = tensor._storage.value
@@ -191,16 +189,23 @@ class Program:
         specs: Spec | list[Spec],
         attributes: Mapping[str, Any],
         requirements: Iterable[tuple[Size, Size]] = (),
+        names: Sequence[str] = (),
     ) -> Node:
         origin = user_line()
+        specs = [specs] if isinstance(specs, Spec) else specs
+        names = [self._unused_name(name) if name in self._values else name for name in names]
         outputs = tuple(
-            self._declare(Value(self._unused_name(op.name), spec, "result", origin))
-            for spec in ([specs] if isinstance(specs, Spec) else specs)
+            self._declare(Value(name or self._unused_name(op.name), spec, "result", origin))
+            for spec, name in itertools.zip_longest(specs, names)
         )
         node = Node(op, tuple(inputs), outputs, dict(attributes), thread.role, origin, tuple(requirements))
         self._nodes.append(node)
         self._edits += 1
         return node
+
+    def _new_tensor(self, value: Value) -> Tensor:
+        tensor = self._tensors[value.name] = tensors.Tensor._wrap(self._storage_for(value))
+        return tensor
 
     def _storage_for(self, value: Value) -> Storage:
         storage = Storage(value.spec, None, process.device)

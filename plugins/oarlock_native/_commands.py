@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,20 @@ if TYPE_CHECKING:
     from oarlock_native._builder import Launch
 
 
+class Inside(NamedTuple):
+    """An address some bytes into a buffer."""
+
+    buffer: Hashable
+    offset: int
+
+
 class Commands:
     """The launches of some steps. An argument that is no number or array gets its address from `point`."""
 
     def __init__(self, steps: Iterable[Sequence[Launch]]) -> None:
         self.words = array.array("q")
         self.step_ends: list[int] = []
-        self.places: dict[Any, list[int]] = defaultdict(list)
+        self.places: dict[Any, list[tuple[int, int]]] = defaultdict(list)  # a word, and its offset
         self._arrays: list[NDArray[Any]] = []  # kept alive for as long as their addresses are in use
         self._parallel = False
         for launches in steps:
@@ -46,12 +53,13 @@ class Commands:
             elif isinstance(argument, int):
                 self.words.append(argument)
             else:
-                self.places[argument].append(len(self.words))
+                buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
+                self.places[buffer].append((len(self.words), offset))
                 self.words.append(0)
 
     def point(self, argument: Hashable, address: int) -> None:
-        for place in self.places.get(argument, ()):
-            self.words[place] = address
+        for place, offset in self.places.get(argument, ()):
+            self.words[place] = address + offset
 
     def run(self, start: int, scratch: int) -> int:
         """Run from word `start`. Returns the position of a command that declined, or else the end."""

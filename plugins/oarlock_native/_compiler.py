@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from oarlock.extension import PlanLine, fuse_elementwise, lifetimes, product_weight, resolve, share_memory
 from oarlock_native._frame import Blueprint, Runner, Workspace
 from oarlock_native._memory import CACHE_LINE, round_up
-from oarlock_native._products import ProductStep
+from oarlock_native._products.step import ProductStep
 from oarlock_native._steps import LoopStep, OneHotStep, ReductionStep, ViewStep
 
 if TYPE_CHECKING:

@@ -177,8 +177,8 @@ class Frame:
             arrays.append(np.empty(shape, dtype))
         for index, places in self._passing_places:
             address = address_of(arrays[index])
-            for place in places:
-                words[place] = address
+            for place, offset in places:
+                words[place] = address + offset
         try:
             position = 0
             while (position := commands.run(position, self._scratch)) < len(words):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from oarlock_native._builder import Launch
     from oarlock_native._machine import Target
 
-_WORK_IN_A_TASK = 1 << 15  # in cycles, roughly; less than this is not worth handing to another thread
+_WORK_IN_A_TASK = 1 << 14  # in cycles, roughly; less than this is not worth handing to another thread
 _TASKS_FOR_A_THREAD = 4  # so that a slow or late thread delays the rest by little
 
 

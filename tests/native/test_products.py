@@ -96,10 +96,10 @@ def test_the_kernel_follows_the_weights():
 
 
 def test_a_constant_weight_is_packed_once_for_all_plans(monkeypatch):
-    from oarlock_native import _products
+    from oarlock_native._products import operands
 
-    packings, run_once = [], _products.run_once
-    monkeypatch.setattr(_products, "run_once", lambda launch: packings.append(run_once(launch)))
+    packings, run_once = [], operands.run_once
+    monkeypatch.setattr(operands, "run_once", lambda launch: packings.append(run_once(launch)))
     layer = layer_of(30, 20, 2)
     for rows in (1, 50, 3):
         check(layer, normal(rows, 30), "sparse 2:4")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from oarlock_native._expressions import Expr, Pointer
 
-DEPTH_IN_A_SHARE = 256
+DEPTH_IN_A_SHARE = 64
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
@@ -73,10 +73,11 @@ def pack_panels(k: KernelBuilder, *, flipped: bool, finite_only: bool) -> None:
     unusual = k.variable(k.vector(0, BOOL))
     with k.loop(*k.share(panels * shares)) as unit:
         panel, top = unit // shares, unit % shares * DEPTH_IN_A_SHARE
-        with (
-            k.loop(top, (top + DEPTH_IN_A_SHARE).at_most(padded_depth), k.lanes) as level,
-            k.loop(0, width, k.lanes) as column,
-        ):
+        # Read along the source's lines: they may be a power of two apart, and then evict one another.
+        levels = (top, (top + DEPTH_IN_A_SHARE).at_most(padded_depth), k.lanes)
+        outer, inner = ((0, width, k.lanes), levels) if flipped else (levels, (0, width, k.lanes))
+        with k.loop(*outer) as first, k.loop(*inner) as second:
+            level, column = (second, first) if flipped else (first, second)
             corner = packed + ((panel * padded_depth + level) * width + column)
             for square in matrix.squares(k, level, panel * width + column):
                 for n, vector in enumerate(square):

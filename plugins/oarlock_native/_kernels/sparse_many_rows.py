@@ -33,7 +33,7 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> No
     task_strips = k.size("task_strips")
     lanes, width = k.lanes, panel_vectors * k.lanes
     chunk_size = layout.vectors * lanes
-    tile_columns = min(_SUMS_IN_FLIGHT // panel_vectors, lanes)
+    tile_columns = next((n for n in (1, 2, 4) if n * panel_vectors >= _SUMS_IN_FLIGHT), min(8, lanes))
     block_chunks = max(1, _BLOCK_BYTES // (4 * width * layout.depth))
 
     strip_count = (columns + (lanes - 1)) // lanes

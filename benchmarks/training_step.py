@@ -58,6 +58,13 @@ def torch_eager(sizes: tuple[int, ...], rows: int, rule: str) -> Callable[[], An
     return step
 
 
+def _oarlock_model(weights: list[Any]) -> Any:
+    from oarlock import nn
+
+    pairs = [(nn.Linear(*weight.shape, nn.initializer.Assign(weight)), nn.ReLU()) for weight in weights]
+    return nn.Sequential(*itertools.chain(*pairs))[:-1]
+
+
 def oarlock_plan(
     sizes: tuple[int, ...], rows: int, rule: str, *, disable: str = "", prune: bool = False
 ) -> Callable[[], Any]:
@@ -68,10 +75,8 @@ def oarlock_plan(
     weights, batches = _problem(sizes, rows)
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup):
-        x = static.data("x", [None, sizes[0]])
-        for index, weight in enumerate(weights):
-            x = nn.Linear(*weight.shape, nn.initializer.Assign(weight))(nn.functional.relu(x) if index else x)
-        loss = nn.functional.cross_entropy(x, static.data("labels", [None], "int64"))
+        logits = _oarlock_model(weights)(static.data("x", [None, sizes[0]]))
+        loss = nn.functional.cross_entropy(logits, static.data("labels", [None], "int64"))
         optimizer = getattr(oarlock.optimizer, rule)(LEARNING_RATE)
         (static.sparsity.decorate(optimizer) if prune else optimizer).minimize(loss)
     executor = static.Executor()
@@ -82,6 +87,25 @@ def oarlock_plan(
     return lambda: executor.run(main, next(stream), [loss])[0]
 
 
+def oarlock_eager(sizes: tuple[int, ...], rows: int, rule: str) -> Callable[[], Any]:
+    import oarlock
+
+    weights, batches = _problem(sizes, rows)
+    model = _oarlock_model(weights)
+    optimizer = getattr(oarlock.optimizer, rule)(LEARNING_RATE, parameters=model.parameters())
+    stream = itertools.cycle(batches)
+
+    def step() -> float:
+        x, labels = map(oarlock.to_tensor, next(stream))
+        loss = oarlock.nn.functional.cross_entropy(model(x), labels)
+        optimizer.clear_grad(set_to_zero=False)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
@@ -90,6 +114,7 @@ def main() -> None:
     others: dict[str, Runner] = {
         "native, 2:4 masks": functools.partial(oarlock_plan, prune=True),
         "NumPy plan": functools.partial(oarlock_plan, disable="native"),
+        "oarlock eager": oarlock_eager,
     }
     if importlib.util.find_spec("torch"):
         others["torch eager"] = torch_eager

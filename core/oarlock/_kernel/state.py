@@ -89,8 +89,11 @@ def isolated() -> Iterator[None]:
     This covers plugins, hooks, static mode, default programs, scope, device, names and random state.
     """
     thread_defaults = {name: getattr(Thread, name) for name in Thread.__annotations__}
-    with overriding(process, **vars(Process())), overriding(thread, **thread_defaults):
-        yield
+    try:
+        with overriding(process, **vars(Process())), overriding(thread, **thread_defaults):
+            yield
+    finally:
+        process.hook_stamp = next(stamps)  # the block may have left hooks on an older program
 
 
 def seed(seed: int) -> None:

@@ -42,5 +42,6 @@ def test_from_a_wheel_first_plain_and_then_with_the_demo_extra(run, tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_from_a_git_url(run):
-    run("pip", "install", f"oarlock[demo] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "file://localhost")  # older pips want a host
+    run("pip", "install", f"oarlock[demo] @ git+{url}")
     assert "native sparse 2:4" in run("oarlock", "demo")

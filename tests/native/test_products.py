@@ -156,7 +156,7 @@ def test_a_new_batch_size_compiles_no_new_plan():
     layer, exe = layer_of(40, 30, 2), static.Executor()
     with static.program_guard(main := static.Program()):
         out = nn.functional.relu(layer(static.data("x", [None, 40]))).sum(1)
-    for rows in [*range(40), 300, 1]:
+    for rows in [*range(80), 300, 1]:
         x = normal(rows, 40)
         assert_close(
             exe.run(main, {"x": x}, [out])[0], nn.functional.relu(layer(oarlock.to_tensor(x))).sum(1)

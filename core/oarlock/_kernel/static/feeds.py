@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
-    from oarlock._kernel.static.program import Node, Value
+    from oarlock._kernel.static.program import Node, Program, Value
     from oarlock_hookspecs import Array, Backend
 
 
@@ -29,6 +29,22 @@ def missing_feed(value: Value, given: Collection[str]) -> KeyError:
     return KeyError(
         f"feed {value.name!r} is missing: {_expectation(value)}, but got only {sorted(map(str, given))}"
     )
+
+
+def fed_values(
+    program: Program, feed_names: Collection[str], nodes: Sequence[Node], fetches: Sequence[Value]
+) -> list[Value]:
+    """The declared feeds that are given. Each one whose values or free sizes are needed must be."""
+    declared = [value for value in program._values.values() if value.kind == "feed"]
+    fed = [value for value in declared if value.name in feed_names]
+    used = {*fetches, *(value for node in nodes for value in node.inputs)}
+    symbols = set(symbols_in(tuple((node.attributes, node.requirements) for node in nodes)))
+    symbols.update(symbols_in(tuple(value.spec.shape for value in used)))
+    symbols.difference_update(symbols_in(tuple(value.spec.shape for value in fed)))
+    for value in declared:
+        if value not in fed and (value in used or not symbols.isdisjoint(symbols_in(value.spec.shape))):
+            raise missing_feed(value, feed_names)
+    return fed
 
 
 def require_mapping(feed: object) -> None:

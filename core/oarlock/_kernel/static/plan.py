@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock._kernel.shapes import Spec, resolve, symbols_in
+from oarlock._kernel.shapes import Spec, resolve
 from oarlock._kernel.static import passes
 from oarlock._kernel.static.callbacks import CallbackSegment, hooks_running
-from oarlock._kernel.static.feeds import as_feed, bind_sizes, missing_feed
+from oarlock._kernel.static.feeds import as_feed, bind_sizes, fed_values, missing_feed
 from oarlock._kernel.static.fusion import group_nodes
 from oarlock._kernel.static.liveness import lifetimes
 from oarlock._kernel.static.segment import InterpretedSegment, PlanLine, Segment, bind_kernel
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.static.scope import Scope
     from oarlock_hookspecs import Array, CompiledSegment, SegmentRunner
 
-_SHAPES_KEPT = 32  # sets of feed shapes whose bindings a plan remembers
+_SHAPES_KEPT = 64  # sets of feed shapes whose bindings a plan remembers
 
 
 class _Step(NamedTuple):
@@ -53,11 +53,10 @@ class Plan:
         scratch = program.clone()  # the passes record their new nodes here
         nodes, fetches = passes.drop_idle_hook_sites(program._nodes, fetches)
         nodes = recorded = passes.drop_unused(nodes, fetches)
-        self._feeds = _fed_values(program, feed_names, nodes, fetches)
+        self._feeds = fed_values(program, feed_names, nodes, fetches)
         nodes = passes.expand_composites(nodes, scratch, device)
         nodes = passes.copy_before_viewing_variables(passes.drop_unused(nodes, fetches), scratch)
-
-        checked_nodes = [node for node in recorded + nodes if node.requirements]
+        self._checked_nodes = [node for node in recorded + nodes if node.requirements]
 
         self._constants: dict[Value, Node] = {}
         for node in nodes:
@@ -70,11 +69,7 @@ class Plan:
         self._variables = Variables(scratch, nodes, fetches, device.backend.device)
         self._steps = self._compile(nodes, fetches)
         self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
-        self._sized = functools.lru_cache(_SHAPES_KEPT)(
-            functools.partial(
-                _bind, self._feeds, checked_nodes, self._constants, self._steps, self._fetches, device
-            )
-        )
+        self._sized: OrderedDict[tuple[object, ...], _Sized] = OrderedDict()
 
     def _compile(self, nodes: Sequence[Node], fetches: Sequence[Value]) -> list[_Step]:
         device = self._device
@@ -100,6 +95,24 @@ class Plan:
             steps.append(_Step(segment, compiled, finished))
         return steps
 
+    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> _Sized:
+        sizes = bind_sizes(self._feeds, shapes, self._checked_nodes)
+        constants: dict[Value, Array] = {}
+        for value, node in self._constants.items():
+            kernel = bind_kernel(node, self._device, sizes)
+            (constants[value],) = kernel(*[constants[one] for one in node.inputs])
+        runners = []
+        for segment, compiled, finished in self._steps:
+            used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
+            runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
+        fetches = [
+            (v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype)) for v, shared in self._fetches
+        ]
+        sized = self._sized[shapes] = _Sized(constants, runners, fetches)
+        if len(self._sized) > _SHAPES_KEPT:
+            self._sized.popitem(last=False)
+        return sized
+
     def run(self, feed: Mapping[str, object], scope: Scope, return_numpy: bool) -> list[Any]:
         backend = self._device.backend
         arrays: dict[Value, Array] = {}
@@ -109,7 +122,7 @@ class Plan:
                 raise missing_feed(value, feed)
             arrays[value], shape = as_feed(value, feed[value.name], backend)
             shapes.append(shape)
-        sized = self._sized(tuple(shapes))
+        sized = self._sized.get(tuple(shapes)) or self._bind(tuple(shapes))
         state = self._variables.bind(scope)
 
         if self._hooked_leaves is None:
@@ -124,13 +137,10 @@ class Plan:
 
         results: list[Any] = []
         for value, shared, spec in sized.fetches:
-            array = (
-                arrays[value]
-                if value in arrays
-                else state[value].array
-                if value in state
-                else sized.constants[value]
-            )
+            if value in arrays:
+                array = arrays[value]
+            else:
+                array = state[value].array if value.kind == "state" else sized.constants[value]
             if shared:
                 array = self._device.kernels["copy"](array)
             if return_numpy:
@@ -149,13 +159,10 @@ class Plan:
         feeds = ", ".join(f"{value.name}: {value.spec}" for value in self._feeds) or "nothing"
         fetches = ", ".join(value.name for value, _ in self._fetches) or "nothing"
         width = max((len(line.kernel) for line in lines), default=0)
-        text = [
-            f"Plan of {len(lines)} steps on {self._device.backend.device}; feeds {feeds}; fetches {fetches}"
-        ]
-        text += [
-            f"{index:4}  {line.kernel:{width}}  {_summary(line.nodes)}" for index, line in enumerate(lines)
-        ]
-        return "\n".join(text)
+        device = self._device.backend.device
+        heading = f"Plan of {len(lines)} steps on {device}; feeds {feeds}; fetches {fetches}"
+        rows = (f"{index:4}  {line.kernel:{width}}  {line}" for index, line in enumerate(lines))
+        return "\n".join([heading, *rows])
 
 
 def _run_steps(sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]) -> None:
@@ -167,53 +174,8 @@ def _run_steps(sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, 
             del arrays[value]
 
 
-def _bind(
-    feeds: Sequence[Value],
-    checked_nodes: Sequence[Node],
-    constant_nodes: Mapping[Value, Node],
-    steps: Sequence[_Step],
-    fetches: Sequence[tuple[Value, bool]],
-    device: Device,
-    shapes: Sequence[tuple[int, ...]],
-) -> _Sized:
-    sizes = bind_sizes(feeds, shapes, checked_nodes)
-    constants: dict[Value, Array] = {}
-    for value, node in constant_nodes.items():
-        (constants[value],) = bind_kernel(node, device, sizes)(*[constants[one] for one in node.inputs])
-    runners = []
-    for segment, compiled, finished in steps:
-        used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
-        runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
-    sized_fetches = [(v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype)) for v, shared in fetches]
-    return _Sized(constants, runners, sized_fetches)
-
-
-def _fed_values(
-    program: Program, feed_names: Collection[str], nodes: Sequence[Node], fetches: Sequence[Value]
-) -> list[Value]:
-    """The declared feeds that are given. Each one whose values or free sizes are needed must be."""
-    declared = [value for value in program._values.values() if value.kind == "feed"]
-    fed = [value for value in declared if value.name in feed_names]
-    used = {*fetches, *(value for node in nodes for value in node.inputs)}
-    symbols = set(symbols_in(tuple((node.attributes, node.requirements) for node in nodes)))
-    symbols.update(symbols_in(tuple(value.spec.shape for value in used)))
-    symbols.difference_update(symbols_in(tuple(value.spec.shape for value in fed)))
-    for value in declared:
-        if value not in fed and (value in used or not symbols.isdisjoint(symbols_in(value.spec.shape))):
-            raise missing_feed(value, feed_names)
-    return fed
-
-
 def _shares_memory(fetches: Sequence[Value], nodes: Sequence[Node]) -> list[bool]:
     """For each fetch, whether it must be copied to be the caller's alone."""
     plain = [node for node in nodes if "view" not in node.op.traits and not passes.is_callback(node)]
     fresh = {value for node in plain for value in node.outputs}
     return [value not in fresh or value in fetches[:index] for index, value in enumerate(fetches)]
-
-
-def _summary(nodes: Sequence[Node]) -> str:
-    if len(nodes) == 1:
-        return repr(nodes[0])
-    assigned = dict.fromkeys(node.assigned.name for node in nodes if node.assigned)
-    results = ", ".join(assigned or (value.name for value in nodes[-1].outputs))
-    return f"{results} = {' > '.join(node.op.name for node in nodes)}"

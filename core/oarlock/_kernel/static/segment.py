@@ -24,6 +24,13 @@ class PlanLine(NamedTuple):
     nodes: Sequence[Node]
     kernel: str
 
+    def __str__(self) -> str:
+        if len(self.nodes) == 1:
+            return repr(self.nodes[0])
+        assigned = dict.fromkeys(node.assigned.name for node in self.nodes if node.assigned)
+        results = ", ".join(assigned or (value.name for value in self.nodes[-1].outputs))
+        return f"{results} = {' > '.join(node.op.name for node in self.nodes)}"
+
 
 def bind_kernel(node: Node, device: Device, sizes: Mapping[str, int]) -> Callable[..., Sequence[Array]]:
     """The backend's kernel for `node`, as a function from input arrays to a list of output arrays."""

@@ -15,7 +15,7 @@ with paddle.static.program_guard(main, startup):
     out = paddle.static.nn.fc(x=h, num_flatten_dims=-1, size=10)
     loss = paddle.mean(paddle.nn.functional.square_error_cost(out, label))
     sparsity.set_excluded_layers(main, ["need_dense_fc"])
-    optimizer = paddle.optimizer.SGD(learning_rate=0.1)
+    optimizer = paddle.static.amp.decorate(paddle.optimizer.SGD(learning_rate=0.1))
     sparsity.decorate(optimizer).minimize(loss, startup)
 
 exe = paddle.static.Executor(paddle.set_device(paddle.device.get_device()))

@@ -118,7 +118,7 @@ def test_label_out_of_range_is_an_error_in_a_plan(label, engine):
         (lambda x: x.split(2, 1), ValueError, "cannot split"),
         (lambda x: x.broadcast_to([1, 3]), ValueError, "cannot broadcast"),
         (lambda x: x[2], IndexError, "out of range"),
-        (lambda x: x[[0, 1]], TypeError, "not list"),
+        (lambda x: x[[0.5]], TypeError, "not float32"),
         (lambda x: oarlock.exp(x.numpy()), TypeError, "to_tensor"),
         (lambda x: nn.functional.mse_loss(x[:, :1], x[:, 0]), ValueError, r"\[2, 1\], but the label \[2\]"),
         (lambda x: nn.functional.cross_entropy(x, x), TypeError, "soft_label"),

@@ -103,7 +103,8 @@ def test_eager_minimize_needs_gradients():
     [
         ({"parameters": None}, ValueError, "needs parameters"),
         ({"parameters": []}, ValueError, "empty"),
-        ({"parameters": [{"params": []}]}, TypeError, "not dict"),
+        ({"parameters": [{"params": []}]}, ValueError, "empty"),
+        ({"parameters": [{"params": [], "momentum": 1}]}, ValueError, "may set"),
         ({"learning_rate": -1}, ValueError, "not negative"),
         ({"grad_clip": 1}, TypeError, "grad_clip"),
     ],

@@ -11,8 +11,9 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted(
     path for folder in ("hookspecs", "core", "plugins") for path in (ROOT / folder).rglob("*.py")
 )
-BUILT_ON_THE_KERNEL = ("oarlock_asp", "oarlock_native", "oarlock_numpy", "oarlock_pytest")
+BUILT_ON_THE_KERNEL = ("oarlock_amp", "oarlock_asp", "oarlock_native", "oarlock_numpy", "oarlock_pytest")
 BUILT_ON_THE_KERNEL += ("oarlock._cli", "oarlock.nn", "oarlock.optimizer", "oarlock.static.nn")
+BUILT_ON_THE_KERNEL += ("oarlock._summary", "oarlock.io", "oarlock.metric", "oarlock.regularizer")
 
 
 def module_name(path):

@@ -30,7 +30,8 @@ def test_promotion():
     assert (integers + 1).dtype == oarlock.int64
     assert (integers * 0.5).dtype == (integers / integers).dtype == oarlock.float32
     assert (oarlock.ones([1]) + oarlock.ones([1], "float64")).dtype == oarlock.float64
-    assert (np.ones(1) * oarlock.ones([1])).dtype == (np.float64(2) * oarlock.ones([1])).dtype == "float32"
+    assert (np.float64(2) * oarlock.ones([1])).dtype == "float32"
+    assert (np.ones(1) * oarlock.ones([1])).dtype == "float64"
     assert (integers == 2).sum().item() == 1
 
 

@@ -1,17 +1,121 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
 from oarlock._kernel.autograd.engine import grad
-from oarlock._kernel.autograd.graph import no_grad
+from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from oarlock._kernel.checkpoints.nested import load, save
+from oarlock._kernel.dtypes import (
+    bfloat16,
+    finfo,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    set_default_dtype,
+    uint8,
+)
 from oarlock._kernel.dtypes import bool_ as bool
-from oarlock._kernel.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8
+from oarlock._kernel.exchange import from_dlpack
+from oarlock._kernel.functions.einsum import einsum
+from oarlock._kernel.functions.logic import (
+    all,
+    allclose,
+    any,
+    equal_all,
+    isclose,
+    isfinite,
+    isinf,
+    isnan,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+)
+from oarlock._kernel.functions.maths import (
+    acos,
+    add_n,
+    asin,
+    atan,
+    ceil,
+    clip,
+    cosh,
+    lerp,
+    log2,
+    log10,
+    logit,
+    nan_to_num,
+    reciprocal,
+    round,
+    rsqrt,
+    scale,
+    sign,
+    sinh,
+    tan,
+    trunc,
+)
+from oarlock._kernel.functions.products import addmm, bmm, dot, mm, outer, trace
+from oarlock._kernel.functions.selecting import (
+    gather,
+    gather_nd,
+    index_add,
+    index_sample,
+    index_select,
+    masked_fill,
+    masked_select,
+    nonzero,
+    put_along_axis,
+    scatter,
+    scatter_nd,
+    scatter_nd_add,
+    take_along_axis,
+)
+from oarlock._kernel.functions.shaping import (
+    chunk,
+    diag,
+    diagonal,
+    expand_as,
+    meshgrid,
+    moveaxis,
+    numel,
+    repeat_interleave,
+    roll,
+    shape,
+    stack,
+    strided_slice,
+    t,
+    tile,
+    tril,
+    triu,
+    unbind,
+    unstack,
+)
+from oarlock._kernel.functions.shaping import slice_axes as slice
+from oarlock._kernel.functions.sorting import argsort, sort, topk, unique
+from oarlock._kernel.functions.statistics import (
+    argmin,
+    count_nonzero,
+    logsumexp,
+    median,
+    min,
+    norm,
+    prod,
+    std,
+    var,
+)
+from oarlock._kernel.introspection import is_tensor
 from oarlock._kernel.ops.creation import (
+    arange,
+    eye,
     full,
+    full_like,
+    linspace,
     ones,
     ones_like,
-    rand,
-    randn,
     to_tensor,
-    uniform,
     zeros,
     zeros_like,
 )
@@ -22,33 +126,46 @@ from oarlock._kernel.ops.elementwise import (
     clone,
     divide,
     equal,
-    exp,
+    floor_divide,
     greater_equal,
     greater_than,
     less_equal,
     less_than,
-    log,
     maximum,
     minimum,
     multiply,
     neg,
     not_equal,
-    pow,
-    sqrt,
+    remainder,
     square,
     subtract,
-    tanh,
     where,
 )
-from oarlock._kernel.ops.indexing import concat, split
 from oarlock._kernel.ops.inplace import assign
 from oarlock._kernel.ops.linalg import matmul
+from oarlock._kernel.ops.maths import (
+    atan2,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    pow,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+)
 from oarlock._kernel.ops.movement import broadcast_to, flatten, reshape, squeeze, transpose, unsqueeze
-from oarlock._kernel.ops.reduction import argmax, max, mean, sum
-from oarlock._kernel.plugins.backends import CPUPlace, get_device, set_device
+from oarlock._kernel.ops.random import bernoulli, multinomial, normal, rand, randint, randn, randperm, uniform
+from oarlock._kernel.ops.reduction import argmax, cumprod, cumsum, max, mean, sum
+from oarlock._kernel.ops.slicing import concat, flip, split
+from oarlock._kernel.plugins.backends import CPUPlace, get_device, is_compiled_with_cuda, set_device
 from oarlock._kernel.plugins.manager import get_plugin_manager, use_plugin
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
-from oarlock._kernel.state import seed
+from oarlock._kernel.randomness import get_rng_state, seed, set_rng_state
 from oarlock._kernel.static.modes import disable_static, enable_static, in_dynamic_mode
 from oarlock._kernel.tensor import Parameter, Tensor
 from oarlock._kernel.variables import ParamAttr, create_parameter
@@ -56,91 +173,61 @@ from oarlock_hookspecs import hookimpl
 
 # isort: split
 # These are built on the names above.
-from oarlock import autograd, device, extension, incubate, jit, nn, optimizer, static, utils
+from oarlock import (
+    autograd,
+    device,
+    extension,
+    incubate,
+    io,
+    jit,
+    linalg,
+    metric,
+    nn,
+    optimizer,
+    regularizer,
+    static,
+    utils,
+)
+from oarlock._summary import summary
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "CPUPlace",
-    "ParamAttr",
-    "Parameter",
-    "Tensor",
-    "abs",
-    "add",
-    "argmax",
-    "assign",
-    "autograd",
-    "bool",
-    "broadcast_to",
-    "cast",
-    "clone",
-    "concat",
-    "create_parameter",
-    "device",
-    "disable_static",
-    "divide",
-    "enable_static",
-    "equal",
-    "exp",
-    "extension",
-    "flatten",
-    "float16",
-    "float32",
-    "float64",
-    "full",
-    "get_device",
-    "get_plugin_manager",
-    "grad",
-    "greater_equal",
-    "greater_than",
-    "hookimpl",
-    "in_dynamic_mode",
-    "incubate",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "jit",
-    "less_equal",
-    "less_than",
-    "log",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "minimum",
-    "multiply",
-    "neg",
-    "nn",
-    "no_grad",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "optimizer",
-    "pow",
-    "rand",
-    "randn",
-    "reshape",
-    "seed",
-    "set_device",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "static",
-    "subtract",
-    "sum",
-    "tanh",
-    "to_tensor",
-    "transpose",
-    "uint8",
-    "uniform",
-    "unsqueeze",
-    "use_plugin",
-    "utils",
-    "where",
-    "zeros",
+# Paddle's other names for the same.
+amax = max
+amin = min
+empty = zeros
+empty_like = zeros_like
+expand = broadcast_to
+mod = remainder
+standard_normal = randn
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    "CPUPlace", "ParamAttr", "Parameter", "Tensor", "abs", "acos", "add", "add_n", "addmm", "all", "allclose",
+    "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "asin", "assign", "atan", "atan2",
+    "autograd", "bernoulli", "bfloat16", "bmm", "bool", "broadcast_to", "cast", "ceil", "chunk", "clip",
+    "clone", "concat", "cos", "cosh", "count_nonzero", "create_parameter", "cumprod", "cumsum", "device",
+    "diag", "diagonal", "disable_static", "divide", "dot", "einsum", "empty", "empty_like", "enable_grad",
+    "enable_static", "equal", "equal_all", "erf", "exp", "expand", "expand_as", "expm1", "extension", "eye",
+    "finfo", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "gather", "gather_nd", "get_default_dtype", "get_device", "get_plugin_manager",
+    "get_rng_state", "grad", "greater_equal", "greater_than", "hookimpl", "iinfo", "in_dynamic_mode",
+    "incubate", "index_add", "index_sample", "index_select", "int16", "int32", "int64", "int8", "io",
+    "is_compiled_with_cuda", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "jit",
+    "lerp", "less_equal", "less_than", "linalg", "linspace", "load", "log", "log10", "log1p", "log2",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logsumexp", "masked_fill",
+    "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "metric", "min", "minimum",
+    "mm", "mod", "moveaxis", "multinomial", "multiply", "nan_to_num", "neg", "nn", "no_grad", "nonzero",
+    "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optimizer", "outer", "pow", "prod",
+    "put_along_axis", "rand", "randint", "randn", "randperm", "reciprocal", "regularizer", "remainder",
+    "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save", "scale", "scatter", "scatter_nd",
+    "scatter_nd_add", "seed", "set_default_dtype", "set_device", "set_grad_enabled", "set_rng_state", "shape",
+    "sigmoid", "sign", "sin", "sinh", "slice", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "standard_normal", "static", "std", "strided_slice", "subtract", "sum", "summary", "t", "take_along_axis",
+    "tan", "tanh", "tile", "to_tensor", "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8",
+    "unbind", "uniform", "unique", "unsqueeze", "unstack", "use_plugin", "utils", "var", "where", "zeros",
     "zeros_like",
 ]
+# fmt: on
 
 __getattr__ = _mounted_attributes(__name__)

@@ -1,8 +1,23 @@
 """Automatic differentiation. Per-tensor hooks are methods of `Tensor`."""
 
+from oarlock._kernel.autograd.engine import backward_from as backward
 from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.autograd.events import register_backward_final_hook
-from oarlock._kernel.autograd.graph import no_grad
 from oarlock._kernel.autograd.hooks import HookHandle
+from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from oarlock._kernel.autograd.py_layer import PyLayer, PyLayerContext
+from oarlock._kernel.autograd.row_sparse import RowSparseTensor
 
-__all__ = ["HookHandle", "grad", "no_grad", "register_backward_final_hook"]
+__all__ = [
+    "HookHandle",
+    "PyLayer",
+    "PyLayerContext",
+    "RowSparseTensor",
+    "backward",
+    "enable_grad",
+    "grad",
+    "is_grad_enabled",
+    "no_grad",
+    "register_backward_final_hook",
+    "set_grad_enabled",
+]

@@ -1,25 +1,45 @@
 """What plugins build on: defining ops, reading programs, compiling plans, and keeping state."""
 
+from oarlock._kernel.arguments import named, require_choice
 from oarlock._kernel.autograd.graph import GradientContext
+from oarlock._kernel.autograd.row_sparse import is_row_sparse
+from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, plugin_state_restorers
+from oarlock._kernel.dims import Dim, Size, larger
+from oarlock._kernel.dispatch import converting_inputs
+from oarlock._kernel.dtypes import DTypeLike, is_float
 from oarlock._kernel.introspection import is_symbolic, program_of, storage_of
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.op import Op
+from oarlock._kernel.ops.inplace import assign_rows, only_if
 from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.ops.training import by_mode
 from oarlock._kernel.plugins.discovery import PluginRecord
 from oarlock._kernel.plugins.manager import notify
 from oarlock._kernel.plugins.offers import list_plugins, plugin_commands, startup_strategies
-from oarlock._kernel.shapes import Dim, Shape, Size, Spec, broadcast_shapes, resolve, same_size
-from oarlock._kernel.sparsity import NMPattern, PackedWeight, find_pattern, product_weight
+from oarlock._kernel.randomness import host_generator
+from oarlock._kernel.shapes import (
+    Shape,
+    Spec,
+    as_shape,
+    broadcast_shapes,
+    require_at_least,
+    resolve,
+    same_size,
+)
+from oarlock._kernel.sparsity import NMPattern, PackedWeight, convolution_weight, find_pattern, product_weight
 from oarlock._kernel.state import isolated
 from oarlock._kernel.static.fusion import Group, fuse_elementwise
 from oarlock._kernel.static.liveness import lifetimes, share_memory
 from oarlock._kernel.static.modes import eager_mode, recording_role
 from oarlock._kernel.static.program import Node, Value
+from oarlock._kernel.static.rewriting import rewrite_for_training
 from oarlock._kernel.static.segment import InterpretedSegment, PlanLine, Segment
+from oarlock._kernel.static.traces import depends_on, is_tracing, on_every_call
 from oarlock._kernel.storage import Storage
 from oarlock._kernel.variables import create_state
 
 __all__ = [
+    "DTypeLike",
     "Dim",
     "GradientContext",
     "Group",
@@ -37,22 +57,42 @@ __all__ = [
     "Spec",
     "Storage",
     "Value",
+    "as_shape",
+    "assign_rows",
     "broadcast_shapes",
+    "by_mode",
+    "checked_entry",
+    "converting_inputs",
+    "convolution_weight",
     "create_state",
+    "depends_on",
     "eager_mode",
     "find_op",
     "find_pattern",
     "fuse_elementwise",
+    "host_generator",
+    "is_float",
+    "is_row_sparse",
     "is_symbolic",
+    "is_tracing",
     "isolated",
+    "larger",
     "lifetimes",
     "list_plugins",
+    "named",
     "notify",
+    "on_every_call",
+    "only_if",
     "plugin_commands",
+    "plugin_state",
+    "plugin_state_restorers",
     "product_weight",
     "program_of",
     "recording_role",
+    "require_at_least",
+    "require_choice",
     "resolve",
+    "rewrite_for_training",
     "same_size",
     "share_memory",
     "startup_strategies",

@@ -1,6 +1,7 @@
-"""Saving a layer as a model that runs without its source."""
+"""Running functions and layers as plans, and saving them as models that run without their source."""
 
 from oarlock._kernel.jit.loading import TranslatedLayer, load
 from oarlock._kernel.jit.saving import _clear_save_pre_hooks, register_save_pre_hook, save  # noqa: F401
+from oarlock._kernel.jit.to_static import StaticFunction, to_static
 
-__all__ = ["TranslatedLayer", "load", "register_save_pre_hook", "save"]
+__all__ = ["StaticFunction", "TranslatedLayer", "load", "register_save_pre_hook", "save", "to_static"]

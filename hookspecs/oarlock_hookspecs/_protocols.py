@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from oarlock import Tensor
     from oarlock.extension import Node, PlanLine, Segment, Storage, Value
 
 Array: TypeAlias = Any
@@ -70,6 +71,16 @@ class PlanCompiler(Protocol):
 
     def compile(self, segment: Segment, /) -> CompiledSegment:
         """Compile consecutive supported nodes that have no Python hook between them."""
+
+
+class ParameterState(Protocol):
+    """What a plugin keeps for a parameter, such as a mask, and how that goes into a checkpoint and back."""
+
+    def export(self, parameter: Tensor, /) -> Mapping[str, Tensor]:
+        """This parameter's entries by name; none if the plugin keeps nothing for it."""
+
+    def restorer(self, parameter: Tensor, entries: Mapping[str, NDArray[Any]], /) -> Callable[[], None]:
+        """Check `entries`, which may be empty, and change nothing. Calling the result applies them."""
 
 
 class StartupStrategy(Protocol):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from oarlock.nn import Layer
     from oarlock.optimizer import Optimizer
     from oarlock.static import InputSpec
-    from oarlock_hookspecs._protocols import Backend, Kernel, PlanCompiler, StartupStrategy
+    from oarlock_hookspecs._protocols import Backend, Kernel, ParameterState, PlanCompiler, StartupStrategy
 
 __all__ = [
     "hookimpl",
@@ -28,6 +28,7 @@ __all__ = [
     "oarlock_namespaces",
     "oarlock_ops",
     "oarlock_optimizer_step",
+    "oarlock_parameter_state",
     "oarlock_plan_compiler",
     "oarlock_reduce",
     "oarlock_save_pre",
@@ -89,6 +90,15 @@ def oarlock_namespaces() -> Mapping[str, str] | None:
 
     The module is imported when the name is first used. All answers are merged, and two for one name
     are an error. `None` mounts nothing.
+    """
+
+
+@_hookspec
+def oarlock_parameter_state() -> Mapping[str, ParameterState] | None:
+    """Put what this plugin keeps for parameters into checkpoints, under a prefix such as "asp".
+
+    It becomes part of `Optimizer.state_dict` and `static.save`. All answers are merged, and two for one
+    prefix are an error. `None` adds nothing.
     """
 
 

@@ -2,9 +2,12 @@
 
 from oarlock_asp._exclusions import reset_excluded_layers, set_excluded_layers
 from oarlock_asp._pruning import calculate_density, prune_model, remove_masks
+from oarlock_asp._supported import MaskAlgo, add_supported_layer
 from oarlock_asp._training import decorate
 
 __all__ = [
+    "MaskAlgo",
+    "add_supported_layer",
     "calculate_density",
     "decorate",
     "prune_model",

@@ -10,10 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock_asp._balanced import best_balanced
+
 Scores: TypeAlias = NDArray[np.floating[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
 
-_LARGEST_EXHAUSTIVE_M = 6  # 3:6 has 297,200 patterns, and 4:8 more than 10^11
+_LARGEST_EXHAUSTIVE_M = 5  # 2:5 has 2,040 patterns, and 3:6 has 297,200
 _SCORES_AT_ONCE = 1 << 22
 
 
@@ -44,9 +46,10 @@ def mask_2d_greedy(scores: Scores, keep: int, m: int) -> Mask:
 def mask_2d_best(scores: Scores, keep: int, m: int) -> Mask:
     """In each m by m tile, the pattern with `keep` in every row and column that keeps the most magnitude."""
     if m > _LARGEST_EXHAUSTIVE_M:
-        raise ValueError(
-            f"mask_2d_best tries every pattern, so it takes m up to {_LARGEST_EXHAUSTIVE_M}, not {m}; "
-            "use mask_2d_greedy"
+        tiles = _as_tiles(scores, m).reshape(-1, m, m)
+        batches = np.array_split(tiles, -(-tiles.size // (_SCORES_AT_ONCE >> 6)))
+        return _from_tiles(
+            np.concatenate([best_balanced(one, keep) for one in batches if len(one)]), scores.shape, m
         )
     patterns, tiles = _balanced_patterns(keep, m), _as_tiles(scores, m)
     weights = patterns.T.astype(np.float64)

@@ -29,13 +29,14 @@ def stored_mask(parameter: Tensor) -> Tensor | None:
 
 def store_mask(parameter: Tensor, mask: Mask) -> None:
     """Set the mask. An existing one is set in place, since plans may be reading it."""
-    if (stored := stored_mask(parameter)) is not None:
-        stored.set_value(mask)
-    elif is_symbolic(parameter):
-        global_scope().set_var(mask_name(parameter), oarlock.to_tensor(mask))
-    else:
-        parameter.annotations[_KEY] = tensor = oarlock.to_tensor(mask)
-        tensor.name = mask_name(parameter)
+    with eager_mode():
+        if (stored := stored_mask(parameter)) is not None:
+            stored.set_value(mask)
+        elif is_symbolic(parameter):
+            global_scope().set_var(mask_name(parameter), oarlock.to_tensor(mask))
+        else:
+            parameter.annotations[_KEY] = tensor = oarlock.to_tensor(mask)
+            tensor.name = mask_name(parameter)
 
 
 def mask_for_recording(parameter: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock import hookimpl
+from oarlock_asp._checkpoints import MaskState
 from oarlock_asp._pruning import require_patterns
 from oarlock_asp._training import hold_masks
 
@@ -28,6 +29,11 @@ def oarlock_commands() -> list[click.Command]:
     from oarlock_asp._demo import demo
 
     return [demo]
+
+
+@hookimpl
+def oarlock_parameter_state() -> dict[str, MaskState]:
+    return {"asp": MaskState()}
 
 
 @hookimpl(trylast=True)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock.extension import NMPattern, storage_of
+from oarlock.extension import NMPattern, is_float, storage_of
 from oarlock.static import Program
 from oarlock_asp._algorithms import ALGORITHMS, Mask
 from oarlock_asp._exclusions import without_excluded
 from oarlock_asp._masks import mask_name, store_mask, stored_mask
+from oarlock_asp._supported import MaskAlgo
 from oarlock_asp._training import warn_of_undecorated
 from oarlock_asp._weights import Weight, weights_of
 
@@ -35,7 +36,7 @@ def prune_model(
     *,
     keep: int | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Zero `n` of every `m` neighbouring inputs in each product's weight, in place.
+    """Zero `n` of every `m` neighbouring inputs in the weight of each product and Conv2D, in place.
 
     Args:
         model: A Layer, or a Program whose startup program has run in the current scope.
@@ -60,16 +61,19 @@ def prune_model(
     if not planned:
         warnings.warn("prune_model found no weight to prune, so the model is unchanged", stacklevel=2)
     if with_mask and isinstance(model, Program):
-        _warn_if_updated_without_masks(model, [parameter for parameter, pattern, _ in planned if pattern])
+        _warn_if_updated_without_masks(
+            model, [parameter for parameter, _, mask, _ in planned if not mask.all()]
+        )
 
-    for parameter, pattern, mask in planned:
-        parameter.set_value(np.where(mask, parameter.numpy(), 0))
+    for parameter, pattern, mask, changed in planned:
+        values = parameter.numpy() if changed is None else changed
+        parameter.set_value(np.where(mask, values, np.zeros((), values.dtype)))
         storage_of(parameter).pattern = pattern
         if with_mask:
             store_mask(parameter, mask)
         else:
             _release(parameter)
-    return {parameter.name: mask.astype(parameter.dtype) for parameter, _, mask in planned}
+    return {parameter.name: mask.astype(parameter.dtype) for parameter, _, mask, _ in planned}
 
 
 def remove_masks(model: Layer | Program) -> None:
@@ -82,7 +86,7 @@ def remove_masks(model: Layer | Program) -> None:
 def calculate_density(x: Tensor | ArrayLike) -> float:
     """The fraction of elements that are not zero."""
     array = np.asarray(x)
-    if array.dtype.kind not in "biuf" or not array.size:
+    if not (array.dtype.kind in "biuf" or is_float(array.dtype)) or not array.size:
         raise ValueError(
             f"expected a tensor or an array with some numbers, not {array.dtype}{list(array.shape)}"
         )
@@ -114,31 +118,50 @@ def _kept_in_group(n: int | None, keep: int | None, m: int) -> int:
 
 
 def _is_prunable(weight: Weight) -> bool:
-    if weight.axis is None and weight.parameter.ndim > 1:
+    if weight.reason is not None:
         warnings.warn(
-            f"{weight.names[-1]} stays dense, since it is not known to be the weight of a Linear, an fc or a "
-            "recorded matmul; name it in set_excluded_layers if that is intended",
+            f"{weight.names[-1]} stays dense, since {weight.reason}; name it in set_excluded_layers if that "
+            "is intended",
             stacklevel=4,
         )
     return weight.axis is not None
 
 
-def _plan(weight: Weight, keep: int, m: int, mask_algo: str) -> tuple[NMPattern | None, Mask]:
+def _plan(
+    weight: Weight, keep: int, m: int, mask_algo: str
+) -> tuple[NMPattern | None, Mask, NDArray[Any] | None]:
+    """The pattern and the mask, and the new values if they are more than the old ones under that mask."""
     assert weight.axis is not None
     pattern = NMPattern(keep, int(m), weight.axis)
     values = weight.parameter.numpy()
+    if weight.function is not None:
+        results = weight.function(values, m, m - keep, MaskAlgo[mask_algo.upper()], weight.parameter.name)
+        if not isinstance(results, tuple | list) or [np.shape(one) for one in results] != [values.shape] * 2:
+            raise ValueError(
+                f"nothing was pruned: the pruning_func for {weight.names[-1]} must return the pruned weight "
+                f"and its mask, both of shape {list(values.shape)}"
+            )
+        mask = np.asarray(results[1]) != 0
+        return (
+            None if pattern.violations(mask) else pattern,
+            mask,
+            np.asarray(results[0]).astype(values.dtype),
+        )
     if values.shape[weight.axis] < m or not values.size:
         warnings.warn(
             f"{weight.names[-1]} stays dense: its shape {list(values.shape)} holds no group of {m} inputs",
             stacklevel=4,
         )
-        return None, np.ones(values.shape, bool)
-    if not np.isfinite(values).all():
+        return None, np.ones(values.shape, bool), None
+    scores = np.abs(np.moveaxis(values, weight.axis, 0)).astype(np.promote_types(values.dtype, "float32"))
+    if not np.isfinite(scores).all():
         raise ValueError(
             f"{weight.names[-1]} holds NaN or infinity, so nothing was pruned; retrain or reload it"
         )
-    mask = ALGORITHMS[mask_algo](np.abs(np.moveaxis(values, weight.axis, 0)), keep, int(m))
-    return pattern, np.ascontiguousarray(np.moveaxis(mask, 0, weight.axis))
+    # A convolution has a matrix of inputs by outputs for each position in its window.
+    matrices = np.moveaxis(scores.reshape(*scores.shape[:2], -1), 2, 0)
+    mask = np.stack([ALGORITHMS[mask_algo](matrix, keep, int(m)) for matrix in matrices], axis=2)
+    return pattern, np.ascontiguousarray(np.moveaxis(mask.reshape(scores.shape), 0, weight.axis)), None
 
 
 def _release(parameter: Tensor) -> None:

@@ -1,49 +1,91 @@
-"""Finding a model's weights by what uses them, never by their names."""
+"""Finding a model's weights by what uses them, never by their generated names."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import attrs
 
-from oarlock import Parameter, nn
-from oarlock.extension import product_weight
+from oarlock import Parameter, Tensor, nn
+from oarlock.extension import convolution_weight, product_weight
 from oarlock.jit import TranslatedLayer
 from oarlock.static import Program
+from oarlock_asp._supported import PruningFunction, support_for
+
+if TYPE_CHECKING:
+    from oarlock.extension import Value
 
 
 @attrs.frozen(eq=False)
 class Weight:
-    """A parameter, every name that it goes by, and the axis of its inputs if it is a product's weight."""
+    """A parameter, and every name that it goes by.
+
+    Attributes:
+        axis: That of its inputs, if it is to be pruned.
+        function: What prunes it, if not the chosen algorithm.
+        reason: Why it stays dense, where that may come as a surprise.
+    """
 
     parameter: Parameter
     names: tuple[str, ...]
-    axis: int | None
+    axis: int | None = None
+    function: PruningFunction | None = None
+    reason: str | None = None
+
+
+@attrs.define
+class _Uses:
+    axes: dict[Tensor, int] = attrs.field(factory=dict)  # of products and convolutions
+    tables: set[Tensor] = attrs.field(factory=set)  # of embeddings
+
+    def add_program(self, program: Program) -> None:
+        casts: dict[Value, Value] = {}  # under auto_cast, an op reads a rounded copy of its weight
+        for node in program.nodes:
+            node = attrs.evolve(node, inputs=tuple(casts.get(value, value) for value in node.inputs))
+            if node.op.name == "cast":
+                casts[node.outputs[0]] = node.inputs[0]
+            elif node.role == "forward" and (use := product_weight(node) or convolution_weight(node)):
+                self.axes.setdefault(program.var(use[0].name), use[1])
+            elif node.op.name == "embedding" and node.inputs[0].kind == "state":
+                self.tables.add(program.var(node.inputs[0].name))
+
+    def add_layer(self, layer: nn.Layer) -> None:
+        if isinstance(layer, nn.Linear | nn.Conv2D):
+            self.axes[layer.weight] = int(isinstance(layer, nn.Conv2D))
+        elif isinstance(layer, nn.Embedding):
+            self.tables.add(layer.weight)
+        elif isinstance(layer, TranslatedLayer):
+            self.add_program(layer.program())
+
+    def weight(self, parameter: Parameter, paths: list[str], owner: nn.Layer | None) -> Weight:
+        names, axis = (parameter.name, *paths), self.axes.get(parameter)
+        if support := support_for(parameter, owner):
+            return Weight(
+                parameter, names, int(parameter.ndim > 2) if axis is None else axis, support.function
+            )
+        if parameter in self.tables:
+            return Weight(parameter, names, reason=None if axis is None else "it is tied to an embedding")
+        if axis is None and parameter.ndim > 1:
+            reason = "it is not known to be a Linear's, a Conv2D's or a recorded matmul's (see add_supported_layer)"
+            return Weight(parameter, names, reason=reason)
+        return Weight(parameter, names, axis)
 
 
 def weights_of(model: nn.Layer | Program) -> list[Weight]:
     """All the parameters of `model`."""
+    uses = _Uses()
     if isinstance(model, Program):
-        axes = product_axes(model)
-        return [Weight(one, (one.name,), axes.get(one)) for one in model.all_parameters()]
+        uses.add_program(model)
+        return [uses.weight(one, [], None) for one in model.all_parameters()]
     if not isinstance(model, nn.Layer):
         raise TypeError(f"expected a Layer or a Program, but got {type(model).__name__}")
 
-    axes = {}
+    owners: dict[Tensor, nn.Layer] = {}
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, nn.Linear):
-            axes[layer.weight] = 0
-        elif isinstance(layer, TranslatedLayer):
-            axes.update(product_axes(layer.program()))
-    paths: dict[int, list[str]] = {}
+        uses.add_layer(layer)
+        if not isinstance(layer, TranslatedLayer):
+            owners.update(dict.fromkeys(layer.parameters(include_sublayers=False), layer))
+    paths: dict[Tensor, list[str]] = {}
     for path, tensor in model.state_dict().items():
-        paths.setdefault(id(tensor), []).append(path)
-    return [Weight(one, (one.name, *paths[id(one)]), axes.get(one)) for one in model.parameters()]
-
-
-def product_axes(program: Program) -> dict[object, int]:
-    """For each weight of a product in the forward pass, the axis of its inputs."""
-    axes: dict[object, int] = {}
-    for node in program.nodes:
-        if node.role == "forward" and (use := product_weight(node)):
-            weight, axis = use
-            axes.setdefault(program.var(weight.name), axis)
-    return axes
+        paths.setdefault(tensor, []).append(path)
+    return [uses.weight(one, paths[one], owners.get(one)) for one in model.parameters()]

@@ -32,7 +32,7 @@ class LoopStep:
             and node.outputs[0].spec.dtype.kind == "i"
         ):
             return False  # LLVM leaves the result undefined for NaN and for what does not fit
-        known = node.op.name in OPERATIONS or node.assigned is not None
+        known = node.op.name in OPERATIONS or node.op.name == "assign"
         return known and all(value.spec.dtype.name in ELEMENTS for value in node.inputs + node.outputs)
 
     def __init__(self, group: Group) -> None:

@@ -2,31 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
+from oarlock_numpy._erf import erf_kernel
+from oarlock_numpy._indexing import indexing_kernels
+from oarlock_numpy._windows import window_kernels
+
 if TYPE_CHECKING:
     from oarlock_hookspecs import Array, Kernel
+
+# These take several steps, so 16-bit inputs are widened first and the result is rounded once.
+_ACCUMULATING = (
+    "matmul linear conv2d conv2d_input_grad conv2d_weight_grad fold scatter_add "
+    "sum mean cumsum cumprod softmax log_softmax sigmoid erf pow"
+)
+_NARROW = ("float16", "bfloat16")
 
 
 def array_kernels(xp: Any) -> dict[str, Kernel]:
     """Kernels by op name, for a module with NumPy's interface."""
-    return {**_elementwise(xp), **_rearranging(xp), **_reducing(xp), **_products(xp), **_creating(xp)}
+    kernels = {**_elementwise(xp), **_rearranging(xp), **_reducing(xp), **_products(xp), **_creating(xp)}
+    kernels |= indexing_kernels(xp) | window_kernels(xp)
+    return kernels | {name: _in_float32(kernels[name]) for name in _ACCUMULATING.split()}
+
+
+def _in_float32(kernel: Kernel) -> Kernel:
+    @functools.wraps(kernel)
+    def widened(*arrays: Array, **attributes: Any) -> Array:
+        dtype = arrays[0].dtype
+        if dtype.itemsize != 2 or dtype.name not in _NARROW:
+            return kernel(*arrays, **attributes)
+        wide = [array.astype("float32") if array.dtype == dtype else array for array in arrays]
+        return kernel(*wide, **attributes).astype(dtype)
+
+    return widened
 
 
 def _elementwise(xp: Any) -> dict[str, Kernel]:
     as_named = (
-        "add subtract multiply divide maximum minimum equal not_equal less_equal where abs sqrt exp log tanh"
+        "add subtract multiply divide floor_divide remainder power maximum minimum equal not_equal less_equal "
+        "where abs square sqrt exp expm1 log log1p sin cos tanh floor"
     )
     return {
         **{name: getattr(xp, name) for name in as_named.split()},
         "less_than": xp.less,
         "neg": xp.negative,
+        "atan2": xp.arctan2,
+        "erf": erf_kernel(xp),
         "pow": lambda x, *, exponent: xp.power(x, exponent),
         "copy": lambda x: xp.array(x, order="C"),
         "cast": lambda x, *, dtype: x.astype(dtype),
-        "relu": lambda x: xp.maximum(x, 0),
+        "relu": lambda x: xp.maximum(x, x.dtype.type(0)),
         "sigmoid": lambda x: 1 / (1 + xp.exp(-x)),
     }
 
@@ -40,13 +69,6 @@ def _rearranging(xp: Any) -> dict[str, Kernel]:
         whole[along(axis, start, stop, step)] = x
         return whole
 
-    def one_hot(labels: Array, *, classes: int) -> Array:
-        outside = (labels < 0) | (labels >= classes)
-        if outside.any():
-            label = int(labels.reshape(-1)[outside.argmax()])
-            raise ValueError(f"the label {label} is out of range: {classes} classes need 0 to {classes - 1}")
-        return labels[..., None] == xp.arange(classes)
-
     return {
         "reshape": lambda x, *, shape: x.reshape(shape),
         "transpose": lambda x, *, order: x.transpose(order),
@@ -55,14 +77,12 @@ def _rearranging(xp: Any) -> dict[str, Kernel]:
         "unslice": unslice,
         "split": lambda x, *, axis, sizes: xp.split(x, list(itertools.accumulate(sizes[:-1])), axis),
         "concat": lambda *parts, axis: xp.concatenate(parts, axis),
-        "one_hot": one_hot,
     }
 
 
 def _reducing(xp: Any) -> dict[str, Kernel]:
     def mean(x: Array, *, axes: tuple[int, ...], keepdim: bool) -> Array:
-        total = x.sum(axes, dtype=xp.promote_types(x.dtype, "float32"), keepdims=keepdim)
-        return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
+        return x.sum(axes, keepdims=keepdim) / math.prod(x.shape[axis] for axis in axes)
 
     def softmax(x: Array, *, axis: int) -> Array:
         powers = xp.exp(x - x.max(axis, keepdims=True))
@@ -76,6 +96,8 @@ def _reducing(xp: Any) -> dict[str, Kernel]:
         "sum": lambda x, *, axes, keepdim: x.sum(axes, dtype=x.dtype, keepdims=keepdim),
         "max": lambda x, *, axes, keepdim: x.max(axes, keepdims=keepdim),
         "argmax": lambda x, *, axis, keepdim: x.argmax(axis, keepdims=keepdim).astype("int64", copy=False),
+        "cumsum": lambda x, *, axis: x.cumsum(axis, dtype=x.dtype),
+        "cumprod": lambda x, *, axis: x.cumprod(axis, dtype=x.dtype),
         "mean": mean,
         "softmax": softmax,
         "log_softmax": log_softmax,
@@ -108,4 +130,9 @@ def _creating(xp: Any) -> dict[str, Kernel]:
     def full(*, shape: tuple[int, ...], dtype: Any, value: float) -> Array:
         return xp.full(shape, value, dtype) if shape else xp.array(value, dtype)
 
-    return {"full": full, "uniform": uniform, "normal": normal}
+    return {
+        "full": full,
+        "uniform": uniform,
+        "normal": normal,
+        "count": lambda *, size: xp.arange(size, dtype="int64"),
+    }

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from oarlock_hookspecs import Array, Backend
 
-_CANNOT_WARN = {"broadcast_to", "copy", "full", "reshape", "slice", "split", "transpose", "where"}
+_CANNOT_WARN = {"broadcast_to", "copy", "reshape", "slice", "split", "transpose", "where"}
 
 
 class NumpyBackend:

@@ -173,7 +173,6 @@ def test_an_exclusion_that_matches_nothing_is_an_error():
         ({"mask_algo": "magic"}, ValueError, "mask_1d"),
         ({"n": 4}, ValueError, "n is 4 and m is 4"),
         ({"n": 2, "keep": 2}, ValueError, "either"),
-        ({"m": 8, "mask_algo": "mask_2d_best"}, ValueError, "mask_2d_greedy"),
         ({"model": "model"}, TypeError, "Layer or a Program"),
         ({}, ValueError, "2.weight holds NaN"),
     ],

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.graph import attach_gradient_node
 from oarlock._kernel.plugins.backends import open_device
+from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import Spec
-from oarlock._kernel.state import next_seed, overriding, process, thread
+from oarlock._kernel.state import overriding, process, thread
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
+    from contextlib import AbstractContextManager
 
     from oarlock._kernel.op import Op
     from oarlock._kernel.static.program import Program
@@ -29,6 +31,9 @@ def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> li
             raise TypeError(f"{op.name} takes Tensors, not {type(tensor).__name__}; use oarlock.to_tensor")
         if not tensor.stop_gradient:
             differentiable = thread.grad_enabled
+    if (convert := thread.converter) is not None:
+        with overriding(thread, converter=None):
+            return apply(op, convert(op, inputs), attributes)
     if differentiable and op.gradient is None and op.decomposition is not None:
         return decompose(op, inputs, attributes)
 
@@ -39,6 +44,17 @@ def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> li
     if differentiable:
         attach_gradient_node(op, attributes, inputs, outputs)
     return outputs
+
+
+def converting_inputs(
+    convert: Callable[[Op, Sequence[Tensor]], Sequence[Tensor]] | None,
+) -> AbstractContextManager[None]:
+    """For a block, give each of this thread's ops `convert(op, inputs)` in place of its inputs.
+
+    Gradient rules, and the parts of a composite op, are left alone. `None` converts nothing. `convert` must
+    be hashable, since `jit.to_static` keeps a trace for each.
+    """
+    return overriding(thread, converter=convert)
 
 
 def decompose(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
@@ -73,6 +89,9 @@ def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) ->
         else kernel(*arrays, **attributes)
     )
     wrap = tensors.Tensor._wrap
+    if "data_sized" in op.traits:
+        pairs = [(inferred, result)] if isinstance(inferred, Spec) else zip(inferred, result, strict=True)
+        return [wrap(Storage(Spec(tuple(array.shape), spec.dtype), array, place)) for spec, array in pairs]
     if isinstance(inferred, Spec):
         return [wrap(Storage(inferred, result, place))]
     return [wrap(Storage(spec, array, place)) for spec, array in zip(inferred, result, strict=True)]

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import zlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,6 @@ import safetensors.numpy
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
-    from pathlib import Path
 
     from numpy.typing import NDArray
 
@@ -28,15 +28,19 @@ def _checksum(text: str, arrays: Mapping[str, NDArray[Any]]) -> str:
     return f"{checksum:08x}"
 
 
+def file_content(kind: str, version: int, document: object, arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"format": kind, "version": str(version), "document": text, "crc32": _checksum(text, ordered)}
+    return bytes(safetensors.numpy.save(ordered, metadata))
+
+
 def write_file(
     path: Path, kind: str, version: int, document: object, arrays: Mapping[str, NDArray[Any]]
 ) -> None:
     """Write `path` whole or not at all: a failure leaves the old file as it was."""
-    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {"format": kind, "version": str(version), "document": text, "crc32": _checksum(text, ordered)}
-    content = safetensors.numpy.save(ordered, metadata)
-
+    content = file_content(kind, version, document, arrays)
+    path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
@@ -45,6 +49,9 @@ def write_file(
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        error.add_note(f"{path} was not written, and any older file of that name is whole")
+        raise
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":  # the rename itself must reach the disk too
@@ -55,31 +62,49 @@ def write_file(
             os.close(folder)
 
 
-def read_file(path: Path, kind: str, newest_version: int) -> tuple[Any, dict[str, NDArray[Any]]]:
-    """The document and arrays of a file of this kind, once they are known to be whole."""
+def read_file(
+    path: Path, kind: str, newest_version: int, *, or_plain: bool = False, label: object = None
+) -> tuple[Any, dict[str, NDArray[Any]]]:
+    """The document and arrays of a file of this kind, once they are known to be whole.
+
+    With `or_plain`, a safetensors file from elsewhere gives its arrays, and `None` as document. safetensors
+    compares every size in the header with the file's length before it allocates anything.
+    """
+    label = label or path
     try:
         with safetensors.safe_open(path, framework="np") as file:
             metadata = file.metadata() or {}
-            _require_readable(path, metadata, kind, newest_version)
+            # Either mark makes it ours, so that a damaged header cannot pass as a plain file.
+            ours = (
+                metadata.get("format", "").startswith("oarlock") or {"crc32", "document"} <= metadata.keys()
+            )
+            if ours or not or_plain:
+                _require_readable(label, metadata, kind, newest_version)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"{path} is truncated, damaged, or not an oarlock file ({error}); copy it again in binary mode, "
+            f"{label} is truncated, damaged, or not an oarlock file ({error}); copy it again in binary mode, "
             "or save it again"
         ) from error
+    if not ours:
+        return None, arrays
     text = metadata.get("document", "")
     if metadata.get("crc32") != _checksum(text, arrays):
-        raise ValueError(f"{path} is damaged: its checksum does not match; copy it again, or save it again")
+        raise ValueError(f"{label} is damaged: its checksum does not match; copy it again, or save it again")
     return json.loads(text), arrays
 
 
-def _require_readable(path: Path, metadata: Mapping[str, str], kind: str, newest_version: int) -> None:
-    if metadata.get("format") != kind:
-        found = repr(metadata["format"]) if "format" in metadata else "plain"
-        raise ValueError(f"{path} is a {found} safetensors file, not an {kind} file; write one with oarlock")
+def _require_readable(label: object, metadata: Mapping[str, str], kind: str, newest_version: int) -> None:
+    found = metadata.get("format")
+    if found != kind:
+        reader = "jit.load" if found == "oarlock.model" else "load"
+        raise ValueError(
+            f"{label} is a {repr(found) if found else 'plain'} safetensors file, not an {kind} file; "
+            f"read it with oarlock.{reader}"
+        )
     version = metadata.get("version", "")
     if version not in map(str, range(1, newest_version + 1)):
         raise ValueError(
-            f"{path} has format version {version!r}, and this oarlock reads up to version {newest_version}; "
+            f"{label} has format version {version!r}, and this oarlock reads up to version {newest_version}; "
             "upgrade oarlock"
         )

@@ -1,15 +1,20 @@
-"""What plugins may know about a tensor that its users need not."""
+"""Questions about a tensor, most of them for plugins."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from oarlock._kernel.static.scope import real_storage
+from oarlock._kernel.tensor import Tensor
 
 if TYPE_CHECKING:
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.storage import Storage
-    from oarlock._kernel.tensor import Tensor
+
+
+def is_tensor(x: object) -> bool:
+    """Whether `x` is a Tensor."""
+    return isinstance(x, Tensor)
 
 
 def is_symbolic(tensor: Tensor) -> bool:

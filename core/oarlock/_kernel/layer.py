@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import re
 import textwrap
-import warnings
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from oarlock._kernel import names
-from oarlock._kernel.dtypes import DTypeLike, as_dtype
+from oarlock._kernel.arguments import require_choice
+from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook
+from oarlock._kernel.checkpoints.restoring import restore_layer
+from oarlock._kernel.dtypes import DTypeLike, as_dtype, is_float
+from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.state import process, stamps, thread
 from oarlock._kernel.tensor import Parameter, Tensor
 from oarlock._kernel.variables import ParamAttr, create_parameter
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping
 
-    from oarlock._kernel.shapes import Size
+    from oarlock._kernel.dims import Size
+    from oarlock._kernel.plugins.backends import Place
     from oarlock._kernel.variables import Initializer
+
+
+class _ForwardHooks(HookList):
+    def _changed(self) -> None:
+        process.layer_stamp = next(stamps)
 
 
 class Layer:
@@ -27,17 +35,60 @@ class Layer:
     training = True
     _full_name: str | None = None
     _dtype = as_dtype("float32")
-    _buffer_names: frozenset[str] = frozenset()
+    _buffers: Mapping[str, bool] = {}  # by name: whether it is persistable
+    _pre_hooks: HookList | None = None
+    _post_hooks: HookList | None = None
 
-    def __init__(self, name_scope: str | None = None, dtype: DTypeLike = "float32") -> None:
-        self._full_name = names.generate(name_scope or _snake_case(type(self).__name__))
+    def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
+        self._full_name = names.generate(name_scope or self.name_scope())
         self._dtype = as_dtype(dtype)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self.forward(*inputs, **options)
+        if thread.trace is not None:
+            thread.trace.layers.setdefault(id(self), (self, dict(vars(self))))
+        for hook in self._pre_hooks or ():
+            if (replaced := call_hook("forward-pre", hook, self, inputs)) is not None:
+                inputs = replaced if isinstance(replaced, tuple) else (replaced,)
+        outputs = self.forward(*inputs, **options)
+        for hook in self._post_hooks or ():
+            if (replaced := call_hook("forward-post", hook, self, inputs, outputs)) is not None:
+                outputs = replaced
+        return outputs
+
+    def register_forward_pre_hook(self, hook: Callable[[Any, tuple[Any, ...]], Any]) -> HookHandle:
+        """Call `hook(layer, inputs)` before `forward`. A result replaces the positional inputs."""
+        if self._pre_hooks is None:
+            self._pre_hooks = _ForwardHooks()
+        return self._pre_hooks.add(hook, warns=False)
+
+    def register_forward_post_hook(self, hook: Callable[[Any, tuple[Any, ...], Any], Any]) -> HookHandle:
+        """Call `hook(layer, inputs, outputs)` after `forward`. A result replaces the outputs."""
+        if self._post_hooks is None:
+            self._post_hooks = _ForwardHooks()
+        return self._post_hooks.add(hook, warns=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not (
+            value is None or isinstance(value, Parameter)
+        ):
+            raise TypeError(
+                f"{name!r} is a Parameter, and would stop being trained as a {type(value).__name__}; "
+                "change its values with set_value"
+            )
+        process.layer_stamp = next(stamps)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        process.layer_stamp = next(stamps)
+        super().__delattr__(name)
+
+    @classmethod
+    def name_scope(cls) -> str:
+        """The class's name as generated names spell it, such as `batch_norm2d`."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
 
     def full_name(self) -> str:
         """The generated name, such as `linear_0`, that its parameters' names begin with."""
@@ -71,7 +122,7 @@ class Layer:
     def register_buffer(self, name: str, tensor: Tensor, persistable: bool = True) -> None:
         """Keep a tensor that is not trained. A persistable one is part of `state_dict()`."""
         self._attach(name, tensor, Tensor)
-        self._buffer_names = self._buffer_names | {name} if persistable else self._buffer_names - {name}
+        self._buffers = {**self._buffers, name: persistable}
 
     def _attach(self, name: str, member: object, kind: type) -> None:
         if not isinstance(member, kind):
@@ -106,6 +157,19 @@ class Layer:
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters(include_sublayers=include_sublayers)]
 
+    def named_buffers(self, prefix: str = "", include_sublayers: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Every registered buffer, once, with its dotted path."""
+        layers = self._walk(prefix, ()) if include_sublayers else [(prefix, self)]
+        return _first_of_each(
+            (f"{path}.{name}" if path else name, tensor)
+            for path, layer in layers
+            for name, tensor in vars(layer).items()
+            if name in layer._buffers and tensor is not None
+        )
+
+    def buffers(self, include_sublayers: bool = True) -> list[Tensor]:
+        return [buffer for _, buffer in self.named_buffers(include_sublayers=include_sublayers)]
+
     def _walk(self, path: str, ancestors: tuple[Layer, ...]) -> Iterator[tuple[str, Layer]]:
         yield path, self
         for name, child in self.named_children():
@@ -119,9 +183,7 @@ class Layer:
 
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
         tensors = [(name, member) for name, member in vars(self).items() if isinstance(member, Tensor)]
-        return [
-            (name, one) for name, one in tensors if isinstance(one, Parameter) or name in self._buffer_names
-        ]
+        return [(name, one) for name, one in tensors if isinstance(one, Parameter) or self._buffers.get(name)]
 
     def apply(self, fn: Callable[[Layer], object]) -> Self:
         """Call `fn` on every sublayer, and then on this layer."""
@@ -142,34 +204,48 @@ class Layer:
             layer.training = False
         return self
 
+    def to(
+        self, device: Place | str | None = None, dtype: DTypeLike | None = None, blocking: bool | None = None
+    ) -> Self:
+        """Move the parameters and buffers, or convert the floating-point ones, before training starts."""
+        require_choice("blocking", blocking, None, True)
+        for tensor in [*self.parameters(), *self.buffers()]:
+            old = tensor._storage
+            if old.value is not None:
+                raise RuntimeError(f"{tensor.name} belongs to a Program; create it with the dtype it needs")
+            wanted = dtype if dtype is not None and is_float(tensor.dtype) else tensor.dtype
+            new = to_tensor(tensor.numpy(), wanted, device or tensor.place)._storage
+            if (new.spec, new.device) != (old.spec, old.device):
+                tensor._storage, new.pattern, tensor.grad = new, old.pattern, None
+        for layer in self.sublayers(include_self=True):
+            layer._dtype = layer._dtype if dtype is None else as_dtype(dtype)
+        return self
+
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         for parameter in self.parameters():
             parameter.clear_grad(set_to_zero)
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(
+        self, include_sublayers: bool = True, structured_name_prefix: str = ""
+    ) -> dict[str, Tensor]:
         """The parameters and persistable buffers themselves, by dotted path."""
-        return dict(self._named_tensors("", include_sublayers=True))
+        return {
+            structured_name_prefix + path: one for path, one in self._named_tensors("", include_sublayers)
+        }
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-        """Copy values in, and return the missing and the unexpected names. A wrong entry changes nothing."""
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Copy values in, and return the missing and the unexpected names. A wrong entry changes nothing.
+
+        Without `use_structured_name`, the keys are the tensors' own names and not their paths.
+        """
         own = self.state_dict()
-        missing = [name for name in own if name not in state_dict]
-        unexpected = [name for name in state_dict if name not in own]
-        arrays = {name: np.asarray(values) for name, values in state_dict.items() if name in own}
-        for name, array in arrays.items():
-            if (array.shape, array.dtype) != own[name].spec:
-                raise ValueError(
-                    f"{name!r} is {array.dtype}{list(array.shape)} in the state dict, but "
-                    f"{own[name].spec} in the layer; nothing was loaded. Convert the entry, or leave it out"
-                )
-        if missing or unexpected:
-            message = f"the state dict lacks {missing}, and the layer has no {unexpected}"
-            if own and not arrays:
-                raise ValueError(f"nothing was loaded: {message}")
-            warnings.warn(message, stacklevel=2)
-        for name, array in arrays.items():
-            own[name].set_value(array)
-        return missing, unexpected
+        return restore_layer(
+            own if use_structured_name else {one.name: one for one in own.values()}, state_dict
+        )
+
+    set_dict = load_dict = set_state_dict
 
     def extra_repr(self) -> str:
         """What the printed layer shows between its brackets."""
@@ -186,7 +262,3 @@ def _first_of_each(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]
     for pair in pairs:
         first.setdefault(id(pair[1]), pair)
     return iter(first.values())
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -19,3 +19,10 @@ def generate(key: str) -> str:
 def guard(new_generator: str | None = None) -> AbstractContextManager[None]:
     """Count from zero inside a block, putting `new_generator` before each name."""
     return overriding(process, name_counts=Counter(), name_prefix=new_generator or "")
+
+
+def switch(new_generator: Counter[str] | None = None) -> Counter[str]:
+    """Count from zero from now on, or go on from what an earlier call returned."""
+    with lock:
+        old, process.name_counts = process.name_counts, Counter() if new_generator is None else new_generator
+    return old

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.shapes import Spec
     from oarlock._kernel.tensor import Tensor
 
-_TRAITS = frozenset({"elementwise", "view", "random"})
+_TRAITS = frozenset({"elementwise", "view", "random", "data_sized"})
 
 
 def _as_traits(traits: Iterable[str]) -> frozenset[str]:
@@ -35,7 +35,8 @@ class Op:
             oarlock's ops.
         saves: Which values the gradient rule reads from its `GradientContext`.
         traits: `elementwise` (each result element depends on the same element of the broadcast inputs),
-            `view` (the result may share an input's memory) and `random` (the kernel also gets `seed=`).
+            `view` (the result may share an input's memory), `random` (the kernel also gets `seed=`) and
+            `data_sized` (`infer` gives `None` for sizes that are read off the resulting array's `.shape`).
         decomposition: The same computation in simpler ops, for backends without a kernel. Without a
             gradient rule, the op is differentiated through it.
     """

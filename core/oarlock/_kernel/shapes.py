@@ -2,48 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from fractions import Fraction
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import attrs
-
+from oarlock._kernel.dims import Dim, Size, as_size, evaluate, never_negative, smaller, symbols_of
 from oarlock._kernel.dtypes import DType
 from oarlock._kernel.state import thread
 
-
-@attrs.frozen(repr=False)
-class Dim:
-    """A size that is known only at run time: a factor times one or more named symbols."""
-
-    symbols: tuple[str, ...]
-    factor: Fraction = Fraction(1)
-
-    def __mul__(self, other: Size) -> Size:
-        if isinstance(other, Dim):
-            return Dim(tuple(sorted(self.symbols + other.symbols)), self.factor * other.factor)
-        if isinstance(other, int):
-            return Dim(self.symbols, self.factor * other) if other else 0
-        return NotImplemented
-
-    __rmul__ = __mul__
-
-    def __repr__(self) -> str:
-        return "*".join(self.symbols if self.factor == 1 else (str(self.factor), *self.symbols))
-
-    def _unknown(self, *_: object) -> NoReturn:
-        raise TypeError(
-            f"the size {self} is not known until the program runs, so Python cannot count or branch with "
-            "it; pass it to ops as it is, or declare a fixed size in place of None"
-        )
-
-    __bool__ = __index__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
-
-
-Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
 
 
@@ -65,16 +31,12 @@ def element_count(shape: Iterable[Size]) -> Size:
     return count
 
 
-def divide_sizes(total: Size, part: Size) -> Size | None:
-    """`total / part`, or `None` where no size can express that."""
-    above, below = (size if isinstance(size, Dim) else Dim((), Fraction(size)) for size in (total, part))
-    if below.factor == 0 or Counter(below.symbols) - Counter(above.symbols):
-        return None
-    symbols = tuple(sorted((Counter(above.symbols) - Counter(below.symbols)).elements()))
-    factor = above.factor / below.factor
-    if symbols:
-        return Dim(symbols, factor)
-    return int(factor) if factor.denominator == 1 else None
+class Requirement(NamedTuple):
+    """Two sizes that the feeds must make equal, and what is wrong if they do not."""
+
+    first: Size
+    second: Size
+    problem: str | None = None
 
 
 def same_size(first: Size, second: Size) -> Size | None:
@@ -86,8 +48,18 @@ def same_size(first: Size, second: Size) -> Size | None:
         return first
     if thread.requirements is None or not (isinstance(first, Dim) or isinstance(second, Dim)):
         return None
-    thread.requirements.append((first, second))
-    return first if isinstance(second, Dim) else second
+    thread.requirements.append(Requirement(first, second))
+    return min(first, second, key=lambda size: len(repr(size)) if isinstance(size, Dim) else 0)
+
+
+def require_at_least(size: Size, least: Size, problem: str) -> None:
+    """For shape rules: raise `problem` now or, for free sizes, when the program is fed."""
+    spare = size - least
+    if isinstance(spare, int):
+        if spare < 0:
+            raise ValueError(problem)
+    elif thread.requirements is not None and not never_negative(spare):
+        thread.requirements.append(Requirement(smaller(spare, 0), 0, problem))
 
 
 def same_spec(first: Spec, second: Spec) -> bool:
@@ -111,9 +83,22 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape:
     return tuple(sizes)
 
 
-def as_shape(sizes: Iterable[Size]) -> Shape:
+def as_sizes(sizes: Any) -> Shape:
+    """A user's list of whole numbers and free sizes, or just one."""
+    return tuple(map(as_size, sizes)) if is_several(sizes) else (as_size(sizes),)
+
+
+def is_several(item: object) -> bool:
+    return type(item) in (list, tuple) or (isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0)
+
+
+def with_size(spec: Spec, axis: int, size: Size) -> Spec:
+    return Spec((*spec.shape[:axis], size, *spec.shape[axis + 1 :]), spec.dtype)
+
+
+def as_shape(sizes: Iterable[Size] | Size) -> Shape:
     """A user's list of sizes, none of them negative."""
-    shape = tuple(size if isinstance(size, Dim) else operator.index(size) for size in sizes)
+    shape = as_sizes(sizes)
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"shape {list(shape)} has a negative size; to follow a tensor, use its .shape")
     return shape
@@ -126,15 +111,19 @@ def as_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
+def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """Sorted axes counted from the front. As in Paddle, `None` and `[]` both mean all of them."""
+    given = [] if axis is None else list(axis) if is_several(axis) else [axis]
+    axes = sorted(as_axis(one, rank or 1) for one in given)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"axis {given} names an axis twice")
+    return tuple(axes if axes and rank else range(rank))
+
+
 def resolve(item: Any, sizes: Mapping[str, Any]) -> Any:
     """`item` with every `Dim` replaced by its size, inside tuples and dicts too."""
     if isinstance(item, Dim):
-        product = math.prod(sizes[symbol] for symbol in item.symbols) * item.factor.numerator
-        size = divide_sizes(product, item.factor.denominator) if item.factor.denominator > 1 else product
-        if size is None:
-            known = ", ".join(f"{symbol} is {sizes[symbol]}" for symbol in item.symbols)
-            raise ValueError(f"the size {item} must be a whole number, but {known}")
-        return size
+        return evaluate(item, sizes)
     if isinstance(item, tuple):
         return tuple(resolve(part, sizes) for part in item)
     if isinstance(item, Mapping):
@@ -145,7 +134,7 @@ def resolve(item: Any, sizes: Mapping[str, Any]) -> Any:
 def symbols_in(item: object) -> Iterator[str]:
     """The symbols that `resolve` would need for `item`."""
     if isinstance(item, Dim):
-        yield from item.symbols
+        yield from symbols_of(item)
     elif isinstance(item, tuple | Mapping):
         for part in item.values() if isinstance(item, Mapping) else item:
             yield from symbols_in(part)

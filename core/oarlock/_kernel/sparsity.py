@@ -103,6 +103,11 @@ def product_weight(node: Node) -> tuple[Value, int] | None:
     return weight, int(node.attributes.get("transpose_y", False))
 
 
+def convolution_weight(node: Node) -> tuple[Value, int] | None:
+    """If `node` convolves with a variable: that weight, and the axis of its input channels."""
+    return (node.inputs[1], 1) if node.op.name == "conv2d" and node.inputs[1].kind == "state" else None
+
+
 def find_pattern(storage: Storage, axis: int) -> NMPattern | None:
     """The pattern that a weight's values have along `axis`: the one it was pruned to, or else 2:4.
 

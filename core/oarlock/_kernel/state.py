@@ -10,17 +10,19 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator, Sequence
 
     from oarlock._kernel.autograd.hooks import HookList
+    from oarlock._kernel.op import Op
     from oarlock._kernel.plugins.manager import PluginManager
-    from oarlock._kernel.shapes import Size
+    from oarlock._kernel.shapes import Requirement
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.static.scope import Scope
+    from oarlock._kernel.static.traces import Trace
     from oarlock._kernel.storage import Storage
     from oarlock._kernel.tensor import Tensor
 
-Role = Literal["initialize", "forward", "backward", "optimize"]
+Role = Literal["initialize", "forward", "training", "backward", "optimize"]
 
 stamps = itertools.count(1)
 """Numbers that are never reused, for ids and for telling that something has changed."""
@@ -34,13 +36,16 @@ class Process:
         self.tables: dict[Any, Any] = {}  # what the plugins offer; replaced when they change
         self.plugin_stamp = next(stamps)  # changes when a plugin comes or goes
         self.hook_stamp = next(stamps)  # changes when a hook on a program's tensor does
+        self.layer_stamp = next(stamps)  # changes when any layer's attributes or forward hooks do
         self.save_pre_hooks: HookList | None = None
         self.static_mode = False
         self.programs: tuple[Program, Program] | None = None
         self.scope: Scope | None = None
         self.device = "cpu"
+        self.default_dtype = "float32"
         self.seed = secrets.randbits(64)
-        self.draws = itertools.count()
+        self.seeded = False
+        self.draws = 0
         self.name_counts: Counter[str] = Counter()
         self.name_prefix = ""
 
@@ -52,8 +57,11 @@ class Thread(threading.local):
     records: bool | None = None  # None follows `Process.static_mode`
     programs: tuple[Program, Program | None] | None = None  # main and startup; a trace has no startup
     role: Role = "forward"
-    origin: str | None = None  # where recorded ops come from, when that is a file and not the user's code
-    requirements: list[tuple[Size, Size]] | None = None  # sizes that the op being recorded needs equal
+    origin: str | None = None  # where recorded ops come from, when that is not the user's current line
+    requirements: list[Requirement] | None = None  # what the op being recorded needs of free sizes
+    trace: Trace | None = None  # set while `jit` records a function
+    converter: Callable[[Op, Sequence[Tensor]], Sequence[Tensor]] | None = None  # see `converting_inputs`
+    condition: Tensor | None = None  # see `only_if`
     scope: Scope | None = None
     backward_depth: int = 0
     updated_leaves: dict[int, Tensor] | None = None
@@ -66,7 +74,7 @@ class Thread(threading.local):
 process = Process()
 thread = Thread()
 lock = threading.RLock()
-"""Guards the rare changes to `process`: first uses, generated names and hook lists."""
+"""Guards the rare changes to `process`: first uses, generated names, draws and hook lists."""
 
 
 @contextmanager
@@ -94,13 +102,3 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         process.hook_stamp = next(stamps)  # the block may have left hooks on an older program
-
-
-def seed(seed: int) -> None:
-    """Make the random ops that follow repeatable, in eager mode and in plans."""
-    process.seed, process.draws = int(seed) % 2**64, itertools.count()
-
-
-def next_seed() -> int:
-    """A different seed for each draw, so that backends keep no random state of their own."""
-    return process.seed << 64 | next(process.draws)

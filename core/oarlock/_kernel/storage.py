@@ -19,7 +19,7 @@ class Storage:
     """A backend's array and its version or, behind a symbolic tensor, a program's value.
 
     Arrays are never edited: an in-place op puts a new one in the cell. The exception is an `exclusive`
-    array, which nothing else refers to. A compiled plan may overwrite that, and then adds 1 to `version`.
+    array, which nothing else refers to. A plan or `assign_rows` may overwrite it, and adds 1 to `version`.
     """
 
     version = 0
@@ -27,6 +27,7 @@ class Storage:
     pattern: NMPattern | None = None  # what pruning promised of the values
     value: Value | None = None
     program: Program | None = None
+    literal_of: int | None = None  # the id of the Program that was being recorded when `to_tensor` made this
     latest: Storage | None = None  # behind a symbolic retained gradient: what the last run left
     _derived: tuple[int, dict[Hashable, Any]] | None = None
 

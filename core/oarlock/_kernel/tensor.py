@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from oarlock._kernel import names
-from oarlock._kernel.autograd import engine
-from oarlock._kernel.autograd.events import RetainGradient, retaining_link
-from oarlock._kernel.autograd.hooks import HookHandle, HookList
-from oarlock._kernel.ops import creation, elementwise, indexing, inplace, linalg, movement, reduction
+from oarlock._kernel.autograd.hooks import HookList
+from oarlock._kernel.dims import Size, shown
+from oarlock._kernel.ops.views import View
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
-from oarlock._kernel.shapes import Size, Spec, element_count
+from oarlock._kernel.shapes import Spec, element_count
 from oarlock._kernel.state import thread
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.storage import Storage
@@ -24,15 +24,17 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from oarlock._kernel.autograd.graph import GradientContext
+    from oarlock._kernel.autograd.leaves import Form
     from oarlock._kernel.dtypes import DType
-    from oarlock._kernel.ops.elementwise import Operand
+    from oarlock._kernel.methods import TensorMethods
+else:
+    TensorMethods = object  # `methods.py` puts them on the class, once the ops exist
 
 
-def _reflected(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
-    return lambda self, other: function(other, self)
+_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
 
-class Tensor:
+class Tensor(TensorMethods):
     """An array that remembers how it was computed. Make one with `to_tensor`."""
 
     # Defaults stand on the class, so that making a tensor sets one attribute.
@@ -40,15 +42,15 @@ class Tensor:
     _storage: Storage
     _origin: tuple[GradientContext, int] | None = None
     _grad: Tensor | None = None
+    _zeroed: Form | None = None  # stands for the zeros that `clear_grad` left in `.grad`
     _hooks: HookList | None = None
     _reduce_hooks: HookList | None = None
+    _view: View | None = None
+    _sizes: list[Any] | None = None  # on what `oarlock.shape` returns in a Program
     _name: str | None = None
     _annotations: dict[str, Any] | None = None
 
     __array_priority__ = 100  # `ndarray + Tensor` is ours to compute
-
-    def __init__(self, data: object) -> None:
-        self._storage = creation.to_tensor(data)._storage
 
     @classmethod
     def _wrap(cls, storage: Storage) -> Self:
@@ -71,7 +73,8 @@ class Tensor:
     @property
     def shape(self) -> list[Any]:
         """The size of each axis: an int or, where a Program was given `None`, a `Dim`."""
-        return list(self._storage.spec.shape)
+        storage = self._storage
+        return list(storage.spec.shape if storage.value is None else map(shown, storage.spec.shape))
 
     @property
     def dtype(self) -> DType:
@@ -84,7 +87,7 @@ class Tensor:
     @property
     def size(self) -> Size:
         """The number of elements."""
-        return element_count(self._storage.spec.shape)
+        return shown(element_count(self._storage.spec.shape))
 
     @property
     def place(self) -> Place:
@@ -104,6 +107,13 @@ class Tensor:
             raise AttributeError(f"{self.name} belongs to a Program, and its name is fixed")
         self._name = name
 
+    def _rename(self, name: str) -> None:
+        value, program = self._storage.value, self._storage.program
+        if value is None or program is None:
+            self.name = name
+        else:
+            program._rename(value, name)
+
     @property
     def annotations(self) -> dict[str, Any]:
         """Whatever plugins keep with this tensor, each under its own name."""
@@ -116,10 +126,12 @@ class Tensor:
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. A Program's parameter is read from the current scope."""
         storage = real_storage(self._storage)
+        if thread.trace is not None:
+            thread.trace.read(storage, self.name)
         return np.array(open_device(storage.device).backend.to_numpy(storage.array), order="C")
 
-    def item(self) -> Any:
-        return self.numpy().item()
+    def item(self, *position: int) -> Any:
+        return self.numpy().item(*position)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -138,6 +150,11 @@ class Tensor:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self._storage.spec.shape not in ((), (1,)):
+            raise TypeError(f"expected one whole number, but got a tensor of {self.spec}")
+        return int(self)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a tensor without axes has no len(); use .item()")
@@ -153,7 +170,9 @@ class Tensor:
         kind, facts = type(self).__name__, f"shape={self.shape}, dtype={self.dtype}"
         if self._storage.value is not None:
             return f"{kind}(name={self.name}, {facts}, stop_gradient={self.stop_gradient})"
-        values = np.array2string(self.numpy(), separator=", ", prefix=" " * 7)
+        array = self.numpy()
+        array = array.astype("float32") if self.dtype.name == "bfloat16" else array
+        values = np.array2string(array, separator=", ", prefix=" " * 7)
         return f"{kind}({facts}, place={self.place}, stop_gradient={self.stop_gradient},\n       {values})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -162,7 +181,15 @@ class Tensor:
         twin.stop_gradient = self.stop_gradient
         twin._name = self._name and names.generate(f"{self._name}_deepcopy")
         twin._annotations = copy.deepcopy(self._annotations, memo)
+        vars(twin).update({name: vars(self)[name] for name in _SETTINGS if name in vars(self)})
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle`, as between processes: the values and settings, without history or hooks."""
+        settings = {
+            name: vars(self)[name] for name in ("stop_gradient", "_name", *_SETTINGS) if name in vars(self)
+        }
+        return Parameter if isinstance(self, Parameter) else Tensor, (self.numpy(),), settings
 
     # Its gradient
 
@@ -170,62 +197,17 @@ class Tensor:
     def is_leaf(self) -> bool:
         return self._origin is None
 
-    @property
-    def grad(self) -> Tensor | None:
-        """The accumulated gradient. In a Program it is symbolic, except inside a hook of a running plan."""
-        live = thread.live_gradients
-        return live[id(self)] if live and id(self) in live else self._grad
-
-    @grad.setter
-    def grad(self, grad: Tensor | None) -> None:
-        if grad is not None and getattr(grad, "spec", None) != self.spec:
-            given = getattr(grad, "spec", type(grad).__name__)
-            raise ValueError(f"the gradient of {self.name} must be a Tensor of {self.spec}, not {given}")
-        self._set_grad(grad)
-
-    def _set_grad(self, grad: Tensor | None) -> None:
-        live = thread.live_gradients
-        if live and id(self) in live:
-            live[id(self)] = grad
-        else:
-            self._grad = grad
-
-    def clear_grad(self, set_to_zero: bool = True) -> None:
-        """Leave zeros in `.grad`, or `None`."""
-        grad = self.grad
-        symbolic = grad is not None and grad._storage.value is not None
-        self._set_grad(
-            creation.zeros_like(grad) if grad is not None and set_to_zero and not symbolic else None
-        )
-
-    clear_gradient = clear_grad
-    backward = engine.backward
-
     def detach(self) -> Tensor:
         """The same values, cut off from the graph. An in-place edit of either shows in both."""
-        return Tensor._wrap(self._storage)
+        detached = Tensor._wrap(self._storage)
+        if self._view is not None:
+            detached._view = copy.copy(self._view)
+            detached._view.base = self._view.base.detach()
+        return detached
 
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> HookHandle:
-        """Call `hook(grad)` with this tensor's summed gradient. A result replaces the gradient."""
-        if self.stop_gradient:
-            raise RuntimeError(
-                f"{self.name} has stop_gradient=True, so its hook would never fire; set it to False first"
-            )
-        return self._gradient_hooks().add(hook)
-
-    def retain_grads(self) -> None:
-        """Keep this interior tensor's gradient in `.grad`, as the hooks registered so far leave it."""
-        if not self.stop_gradient and not self.is_leaf and not retaining_link(self._gradient_hooks()):
-            self._gradient_hooks().add(RetainGradient(self))
-
-    def register_reduce_hook(self, hook: Callable[[], object]) -> HookHandle:
-        """Call `hook()` once in each backward, after this leaf's `.grad` has been updated."""
-        if self.stop_gradient or not self.is_leaf:
-            raise ValueError(
-                f"a reduce hook needs a leaf with stop_gradient=False, and {self.name} is "
-                + ("frozen" if self.is_leaf else "the result of an op; use register_hook")
-            )
-        return self._own_reduce_hooks().add(hook)
+    def is_selected_rows(self) -> bool:
+        """Whether this is a row-sparse gradient."""
+        return False
 
     def _gradient_hooks(self) -> HookList:
         if self._origin is not None:
@@ -239,65 +221,6 @@ class Tensor:
         if self._reduce_hooks is None:
             self._reduce_hooks = HookList()
         return self._reduce_hooks
-
-    # Its ops
-
-    add = __add__ = elementwise.add
-    subtract = __sub__ = elementwise.subtract
-    multiply = __mul__ = elementwise.multiply
-    divide = __truediv__ = elementwise.divide
-    pow = __pow__ = elementwise.pow
-    __radd__ = _reflected(elementwise.add)
-    __rsub__ = _reflected(elementwise.subtract)
-    __rmul__ = _reflected(elementwise.multiply)
-    __rtruediv__ = _reflected(elementwise.divide)
-    __lt__ = elementwise.less_than
-    __le__ = elementwise.less_equal
-    __gt__ = elementwise.greater_than
-    __ge__ = elementwise.greater_equal
-    neg = __neg__ = elementwise.neg
-    abs = __abs__ = elementwise.abs
-    maximum = elementwise.maximum
-    minimum = elementwise.minimum
-    exp = elementwise.exp
-    log = elementwise.log
-    sqrt = elementwise.sqrt
-    square = elementwise.square
-    tanh = elementwise.tanh
-    cast = astype = elementwise.cast
-    clone = elementwise.clone
-    matmul = __matmul__ = linalg.matmul
-    reshape = movement.reshape
-    flatten = movement.flatten
-    squeeze = movement.squeeze
-    unsqueeze = movement.unsqueeze
-    transpose = movement.transpose
-    broadcast_to = movement.broadcast_to
-    split = indexing.split
-    __getitem__ = indexing.getitem
-    sum = reduction.sum
-    mean = reduction.mean
-    max = reduction.max
-    argmax = reduction.argmax
-    set_value = inplace.set_value
-    add_ = inplace.add_
-    subtract_ = inplace.subtract_
-    multiply_ = inplace.multiply_
-    scale_ = inplace.scale_
-    zero_ = inplace.zero_
-
-    @property
-    def T(self) -> Tensor:
-        """The axes in reverse order."""
-        return movement.transpose(self, range(self.ndim)[::-1])
-
-    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise.equal(self, other) if elementwise.is_operand(other) else NotImplemented
-
-    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise.not_equal(self, other) if elementwise.is_operand(other) else NotImplemented
-
-    __hash__ = object.__hash__
 
 
 class ScopeTensor(Tensor):
@@ -313,6 +236,14 @@ class Parameter(Tensor):
     """A tensor that a Layer or a Program owns and an optimizer trains. Make one with `create_parameter`."""
 
     stop_gradient = False
+    persistable = True
+    need_clip = True
+    regularizer: Callable[[Tensor], Tensor] | None = None
+
+    @functools.cached_property
+    def optimize_attr(self) -> dict[str, float]:
+        """Its "learning_rate" multiplies the optimizer's."""
+        return {"learning_rate": 1.0}
 
     @property
     def trainable(self) -> bool:

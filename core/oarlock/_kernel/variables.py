@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 import attrs
 
 from oarlock._kernel import names
+from oarlock._kernel.arguments import require_choice
+from oarlock._kernel.dims import Dim, Size
 from oarlock._kernel.dtypes import DTypeLike, as_dtype
-from oarlock._kernel.ops.creation import full, uniform
+from oarlock._kernel.ops.creation import full
 from oarlock._kernel.ops.inplace import ASSIGN
-from oarlock._kernel.shapes import Dim, Size, Spec, as_shape
+from oarlock._kernel.ops.random import uniform
+from oarlock._kernel.shapes import Spec, as_shape
 from oarlock._kernel.state import overriding, process, thread
 from oarlock._kernel.static.modes import eager_mode, recording_program, startup_program_in_use
 from oarlock._kernel.static.program import Value, user_line
@@ -23,13 +26,30 @@ if TYPE_CHECKING:
     Initializer = Callable[[Spec], Tensor]
 
 
-@attrs.frozen
+@attrs.define
 class ParamAttr:
-    """How to make a parameter. An initializer takes the parameter's `Spec` and returns its first values."""
+    """How to make a parameter.
+
+    Attributes:
+        name: Its name, in place of a generated one.
+        initializer: Takes the parameter's `Spec`, and returns its first values.
+        learning_rate: Multiplies the optimizer's.
+        regularizer: Used in place of the optimizer's `weight_decay`.
+        trainable: Whether it gets gradients.
+        do_model_average: Must be true.
+        need_clip: Whether an optimizer's `grad_clip` applies to it.
+    """
 
     name: str | None = None
     initializer: Initializer | None = None
-    trainable: bool = attrs.field(default=True, kw_only=True)
+    learning_rate: float = attrs.field(default=1.0, converter=float)
+    regularizer: Callable[[Tensor], Tensor] | None = None
+    trainable: bool = True
+    do_model_average: bool = True
+    need_clip: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        require_choice("do_model_average", self.do_model_average, True)
 
 
 def xavier_uniform(spec: Spec) -> Tensor:
@@ -48,7 +68,7 @@ def _zeros(spec: Spec) -> Tensor:
 
 def create_parameter(
     shape: Iterable[Size],
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     name: str | None = None,
     attr: ParamAttr | str | Initializer | None = None,
     is_bias: bool = False,
@@ -69,6 +89,8 @@ def create_parameter(
         return shared
     parameter = Parameter._wrap(_new_storage(name, spec, initializer))
     parameter._name, parameter.trainable = name, attr.trainable
+    parameter.optimize_attr["learning_rate"] = attr.learning_rate
+    parameter.regularizer, parameter.need_clip = attr.regularizer, attr.need_clip
     _declare(parameter, initializer)
     return parameter
 
@@ -92,7 +114,7 @@ def create_state(
     return tensor
 
 
-def _fixed_spec(name: str, shape: Iterable[Size], dtype: DTypeLike) -> Spec:
+def _fixed_spec(name: str, shape: Iterable[Size], dtype: DTypeLike | None) -> Spec:
     spec = Spec(as_shape(shape), as_dtype(dtype))
     if any(isinstance(size, Dim) for size in spec.shape):
         raise ValueError(f"{name} would have the shape {list(spec.shape)}; declare fixed sizes for its input")
@@ -109,7 +131,7 @@ def _first_values(name: str, spec: Spec, initializer: Initializer) -> Tensor:
 
 def _new_storage(name: str, spec: Spec, initializer: Initializer, fill_value: float | None = None) -> Storage:
     if startup_program_in_use() is None:
-        with eager_mode():
+        with eager_mode(), overriding(thread, converter=None):
             return _first_values(name, spec, initializer)._snapshot()._storage
     storage = Storage(spec, None, process.device)
     storage.value = Value(name, spec, "state", user_line(), fill_value)
@@ -122,5 +144,7 @@ def _declare(tensor: Tensor, initializer: Initializer | None) -> None:
         return
     main._value_of(tensor)
     if initializer is not None:
-        with overriding(thread, programs=(startup, startup), role="initialize", grad_enabled=False):
+        with overriding(
+            thread, programs=(startup, startup), role="initialize", grad_enabled=False, converter=None
+        ):
             ASSIGN.apply(tensor, _first_values(tensor.name, tensor.spec, initializer))

@@ -1,15 +1,34 @@
-"""Linear, and the layers without parameters."""
+"""Linear, Embedding, and the layers that only rearrange or drop."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import Layer
+import oarlock
+from oarlock.extension import Layer, require_choice
 from oarlock.nn import functional
+from oarlock.nn.functional._basic import check_dropout, padding_row
+from oarlock.nn.initializer import Constant
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from oarlock import Parameter, Tensor
     from oarlock.nn.initializer import AttrLike
+
+
+def optional_parameter(
+    layer: Layer,
+    shape: Sequence[int],
+    attr: AttrLike | bool,
+    *,
+    fill_value: float = 0.0,
+    is_bias: bool = True,
+) -> Parameter | None:
+    """A parameter that starts as a constant, or none if `attr` is `False`."""
+    if attr is False:
+        return None
+    return layer.create_parameter(shape, None if attr is True else attr, None, is_bias, Constant(fill_value))
 
 
 class Linear(Layer):
@@ -25,11 +44,7 @@ class Linear(Layer):
     ) -> None:
         super().__init__(name)
         self.weight = self.create_parameter([in_features, out_features], weight_attr)
-        self.bias: Parameter | None = None
-        if bias_attr is not False:
-            self.bias = self.create_parameter(
-                [out_features], None if bias_attr is True else bias_attr, is_bias=True
-            )
+        self.bias = optional_parameter(self, [out_features], bias_attr)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
@@ -38,36 +53,91 @@ class Linear(Layer):
         return "in_features={}, out_features={}".format(*self.weight.shape)
 
 
-class ReLU(Layer):
-    """`max(x, 0)`."""
+class Embedding(Layer):
+    """A table with a row for each id. See `functional.embedding`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: None = None,
+        norm_type: float = 2.0,
+        *,
+        sparse: bool = False,
+        scale_grad_by_freq: bool = False,
+        weight_attr: AttrLike = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        require_choice("max_norm", max_norm, None)
+        require_choice("norm_type", norm_type, 2.0)
+        require_choice("scale_grad_by_freq", scale_grad_by_freq, False)
+        self.padding_idx, self.sparse = padding_row(padding_idx, num_embeddings), sparse
+        self.weight = self.create_parameter([num_embeddings, embedding_dim], weight_attr)
+        if self.padding_idx is not None and oarlock.in_dynamic_mode():  # as in Paddle; the row is never read
+            self.weight.detach()[self.padding_idx] = 0
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.relu(x)
+        return functional.embedding(x, self.weight, self.padding_idx, sparse=self.sparse)
+
+    def extra_repr(self) -> str:
+        return "{}, {}, sparse={}".format(*self.weight.shape, self.sparse)
 
 
-class Sigmoid(Layer):
-    """`1 / (1 + exp(-x))`."""
+class Dropout(Layer):
+    """See `functional.dropout`. `eval()` turns it off."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        inplace: bool = False,
+        axis: int | Sequence[int] | None = None,
+        mode: str = "upscale_in_train",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        check_dropout(p, mode)
+        require_choice("inplace", inplace, False)
+        self.p, self.axis, self.mode = p, axis, mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.dropout(input, self.p, self.axis, self.training, mode=self.mode)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+
+class Dropout2D(Dropout):
+    """Dropout of whole channels."""
+
+    def __init__(self, p: float = 0.5, data_format: str = "NCHW", name: str | None = None) -> None:
+        super().__init__(p, name=name)
+        self.data_format = data_format
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.dropout2d(input, self.p, self.training, self.data_format)
+
+
+class PReLU(Layer):
+    """A leaky ReLU whose slopes are learned."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        weight_attr: AttrLike = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.data_format = data_format
+        self._weight = self.create_parameter(
+            [num_parameters], weight_attr, default_initializer=Constant(init)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.sigmoid(x)
-
-
-class Tanh(Layer):
-    """The hyperbolic tangent."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.tanh(x)
-
-
-class Softmax(Layer):
-    """Probabilities from logits, along `axis`."""
-
-    def __init__(self, axis: int = -1) -> None:
-        super().__init__()
-        self.axis = axis
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.softmax(x, self.axis)
+        return functional.prelu(x, self._weight, self.data_format)
 
 
 class Flatten(Layer):
@@ -79,3 +149,10 @@ class Flatten(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_axis, self.stop_axis)
+
+
+class Identity(Layer):
+    """Returns its input."""
+
+    def forward(self, input: Any) -> Any:
+        return input

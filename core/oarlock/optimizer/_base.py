@@ -1,81 +1,155 @@
-"""What all optimizers share: their parameters, learning rate and state, and the step."""
+"""What all optimizers share: their parameters and state, and the step."""
 
 from __future__ import annotations
 
 import abc
-import math
-import numbers
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension import create_state, eager_mode, notify, program_of, recording_role
+from oarlock.extension import (
+    assign_rows,
+    converting_inputs,
+    create_state,
+    depends_on,
+    eager_mode,
+    is_row_sparse,
+    is_symbolic,
+    is_tracing,
+    notify,
+    on_every_call,
+    program_of,
+    recording_role,
+)
+from oarlock.optimizer import _checkpoint
+from oarlock.optimizer._groups import Options, as_parameters, checked_options, read_groups
+from oarlock.optimizer._rate import LearningRate
+from oarlock.optimizer.lr import LRScheduler
 from oarlock.utils import unique_name
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Sequence
 
     from oarlock.static import Program
 
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+class Slot(NamedTuple):
+    """State that an optimizer keeps for each parameter: in its shape or, if `scalar`, as one number."""
+
+    fill_value: float = 0.0
+    scalar: bool = False
+
 
 class Optimizer(abc.ABC):
-    """The base of all optimizers. A subclass writes `update`, in oarlock's ops.
+    """The base of all optimizers. A subclass writes `update` in oarlock's ops, and declares its `slots`.
 
     Args:
-        learning_rate: The step size. `set_lr` changes it, for prepared plans too.
-        parameters: What to train. In static mode, all of the program's parameters by default.
-        weight_decay: An L2 penalty: this multiple of each parameter is added to its gradient.
+        learning_rate: A number or an `lr` scheduler. Prepared plans follow its changes.
+        parameters: Tensors, or groups: dicts with "params" and options of their own. A group's
+            "learning_rate" multiplies the optimizer's. In static mode, the program's parameters by default.
+        weight_decay: A regularizer, or a number for `L2Decay`. A parameter's own regularizer comes first.
+        grad_clip: Such as `nn.ClipGradByGlobalNorm`. It acts on each group, before the weight decay.
+        name: A prefix for the names of the state's variables.
+        multi_precision: Keep a float32 copy of each 16-bit parameter, so that small updates are not lost.
+        options: The rule's own settings, which `update` is given and a group may override.
     """
 
     def __init__(
         self,
-        learning_rate: float,
-        parameters: Iterable[Tensor] | None = None,
-        weight_decay: float | None = None,
+        learning_rate: float | LRScheduler,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Any = None,
+        grad_clip: Any = None,
+        name: str | None = None,
+        multi_precision: bool = False,
+        **options: Any,
     ) -> None:
         self.annotations: dict[str, Any] = {}  # whatever plugins keep with this optimizer, by their names
-        self._parameters = None if parameters is None else _as_parameters(parameters)
-        self._weight_decay = _non_negative("weight_decay", weight_decay or 0.0)
-        self._learning_rate = _non_negative("learning_rate", learning_rate)
-        self._rates: dict[object, Tensor] = {}
-        self._slots: dict[tuple[Tensor, str], Tensor] = {}
+        self._rate = LearningRate(learning_rate)
+        self._prefix, self._multi_precision = f"{name}_" if name else "", multi_precision
+        self._defaults = checked_options(
+            {"learning_rate": 1.0, "weight_decay": weight_decay, "grad_clip": grad_clip, **options}
+        )
+        self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
+        self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        for own in (self._defaults, *self._groups.values()):
+            self.slots(own)
+
+    # The rule
+
+    def slots(self, options: Options) -> Mapping[str, Slot]:
+        """The state that `update` needs, by name. This is also the place to refuse bad options."""
+        return {}
 
     @abc.abstractmethod
-    def update(self, parameter: Tensor, grad: Tensor, learning_rate: Tensor) -> Tensor:
-        """The parameter's next values. Keep other state in `slot`s, and change it with `oarlock.assign`."""
+    def update(
+        self, parameter: Tensor, grad: Tensor, rate: Tensor, state: dict[str, Tensor], options: Options
+    ) -> Tensor:
+        """The parameter's next values. Put the next values of the slots into `state`."""
 
-    def slot(self, parameter: Tensor, name: str, fill_value: float = 0.0, *, scalar: bool = False) -> Tensor:
-        """State that belongs to `parameter` and has its shape, made on first use."""
-        if (parameter, name) not in self._slots:
-            shape = [] if scalar else parameter.shape
-            variable = unique_name.generate(f"{parameter.name}_{name}")
-            self._slots[parameter, name] = create_state(variable, shape, parameter.dtype, fill_value)
-        return self._slots[parameter, name]
+    def options_for(self, parameter: Tensor, options: Options) -> Options:
+        """The options for one parameter, from those of its group."""
+        factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+        decay = getattr(parameter, "regularizer", None) or options["weight_decay"]
+        return {**options, "learning_rate": options["learning_rate"] * factor, "weight_decay": decay}
+
+    def updates_rows_alone(self, options: Options) -> bool:
+        """Whether a row-sparse gradient leaves other rows as they are. If so, `update` sees just its rows."""
+        return False
+
+    # The learning rate
 
     def get_lr(self) -> float:
-        return self._learning_rate
+        depends_on(lambda: self._rate.value)
+        return self._rate.value
 
     def set_lr(self, value: float) -> None:
-        self._learning_rate = _non_negative("learning_rate", value)
-        for rate in self._rates.values():
-            rate.set_value(self._learning_rate)
+        if self._rate.scheduler is not None:
+            raise RuntimeError(
+                "this optimizer's scheduler sets its learning rate; call the scheduler's step()"
+            )
+        on_every_call(lambda: self._rate.set(value))
+
+    def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
+        if not isinstance(scheduler, LRScheduler):
+            raise TypeError(
+                f"expected an lr scheduler, not {type(scheduler).__name__}; for a number use set_lr"
+            )
+        self._rate.follow(scheduler)
+
+    # Training
+
+    def parameters(self) -> list[Tensor]:
+        """What this optimizer trains."""
+        if self._groups or self._recorded:
+            return list(self._groups or self._recorded)
+        if oarlock.in_dynamic_mode():
+            raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
+        return list(oarlock.static.default_main_program().all_parameters())
 
     def step(self) -> None:
         """Update every trainable parameter that has a gradient."""
-        self._step(self._own_parameters())
+        self.apply_gradients(_with_gradients(self.parameters()))
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Leave zeros, or `None`, in every parameter's `.grad`."""
-        for parameter in self._own_parameters():
+        for parameter in self.parameters():
             parameter.clear_grad(set_to_zero)
+
+    clear_gradients = clear_grad
 
     def minimize(
         self,
         loss: Tensor,
         startup_program: Program | None = None,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Iterable[Tensor | str] | None = None,
         no_grad_set: Iterable[Tensor | str] | None = None,
-    ) -> tuple[None, list[tuple[Tensor, Tensor]]]:
+    ) -> tuple[None, Pairs]:
         """Add the backward pass and the update to the program of `loss`.
 
         In eager mode, as in Paddle, this only steps: call `loss.backward()` first.
@@ -83,71 +157,135 @@ class Optimizer(abc.ABC):
         Returns:
             `None` where Paddle has its ops, and each updated parameter with its gradient.
         """
+        pairs = self.backward(loss, startup_program, parameters, no_grad_set)
+        with recording_into(loss, startup_program):
+            self.apply_gradients(pairs)
+        return None, pairs
+
+    def backward(
+        self,
+        loss: Tensor,
+        startup_program: Program | None = None,
+        parameters: Iterable[Tensor | str] | None = None,
+        no_grad_set: Iterable[Tensor | str] | None = None,
+    ) -> Pairs:
+        """The first half of `minimize`: each parameter to update, with its gradient."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"minimize takes the loss as a Tensor, not {type(loss).__name__}")
         program = program_of(loss)
-        chosen = self._parameters if parameters is None else _as_parameters(parameters)
-        candidates = chosen or (list(program.all_parameters()) if program else self._own_parameters())
-        left_out = {item if isinstance(item, str) else item.name for item in no_grad_set or ()}
-        if unknown := left_out - {parameter.name for parameter in candidates}:
-            raise ValueError(f"no_grad_set names {sorted(unknown)}, which this optimizer does not train")
-        trained = [parameter for parameter in candidates if parameter.name not in left_out]
-
-        if program is None:
-            pairs = self._step(trained)
+        if parameters is not None:
+            chosen = as_parameters(
+                program.var(p) if program and isinstance(p, str) else p for p in parameters
+            )
         else:
-            with oarlock.static.program_guard(program, startup_program):
-                for parameter in candidates:
-                    parameter.clear_grad(set_to_zero=False)
-                loss.backward()
-                pairs = self._step(trained)
+            chosen = list(program.all_parameters()) if program and not self._groups else self.parameters()
+        if program is not None and not is_tracing():
+            with recording_into(loss, startup_program):
+                pairs = oarlock.static.append_backward(loss, chosen, no_grad_set)
+        else:
+            left_out = {item if isinstance(item, str) else item.name for item in no_grad_set or ()}
+            if unknown := left_out - {parameter.name for parameter in chosen}:
+                raise ValueError(f"no_grad_set names {sorted(unknown)}, which this optimizer does not train")
+            pairs = _with_gradients(one for one in chosen if not left_out or one.name not in left_out)
         if not pairs:
             remedy = "check stop_gradient along the way" if program else "call loss.backward() first"
             raise RuntimeError(f"no trainable parameter has a gradient from {loss.name}; {remedy}")
-        return None, pairs
-
-    def _own_parameters(self) -> list[Tensor]:
-        if self._parameters is None and oarlock.in_dynamic_mode():
-            raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
-        return self._parameters or list(oarlock.static.default_main_program().all_parameters())
-
-    def _step(self, parameters: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        pairs = [
-            (one, grad) for one in parameters if not one.stop_gradient and (grad := one.grad) is not None
-        ]
-        with oarlock.no_grad(), recording_role("optimize"):
-            for parameter, grad in pairs:
-                if self._weight_decay:
-                    grad = grad + self._weight_decay * parameter
-                oarlock.assign(self.update(parameter, grad, self._rate_for(parameter)), parameter)
-            notify("oarlock_optimizer_step", optimizer=self, parameters=[parameter for parameter, _ in pairs])
         return pairs
 
-    def _rate_for(self, parameter: Tensor) -> Tensor:
-        """An eager tensor even for a Program, which then reads it on every run, in any scope."""
-        if parameter.dtype not in self._rates:
-            with eager_mode():
-                rate = self._rates[parameter.dtype] = oarlock.full([], self._learning_rate, parameter.dtype)
-            rate.name = unique_name.generate("learning_rate")
-        return self._rates[parameter.dtype]
+    def apply_gradients(self, params_grads: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """The second half of `minimize`: clip these gradients, and update their parameters."""
+        depends_on(lambda: (tuple(self.annotations), [one.stop_gradient for one in self._groups]))
+        by_group: dict[int, tuple[Options, Pairs]] = {}
+        for parameter, grad in params_grads:
+            options = self._groups.get(parameter, self._defaults)
+            by_group.setdefault(id(options), (options, []))[1].append((parameter, grad))
+            if not self._groups:
+                self._recorded[parameter] = None
+        with oarlock.no_grad(), recording_role("optimize"), converting_inputs(None):
+            for options, pairs in by_group.values():
+                for parameter, grad in options["grad_clip"](pairs) if options["grad_clip"] else pairs:
+                    self._update(parameter, grad, self.options_for(parameter, options))
+            notify("oarlock_optimizer_step", optimizer=self, parameters=[one for one, _ in params_grads])
+
+    def _update(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
+        variables = {"": parameter, **self._slots_of(parameter)}
+        rows = None
+        if is_row_sparse(grad) and options["weight_decay"] is None and self.updates_rows_alone(options):
+            # Every mention of a row gets the row's total, so that all of them write the same.
+            rows, grad = grad.indices(), grad.row_totals()[0]
+        state = {name: one if rows is None or not one.ndim else one[rows] for name, one in variables.items()}
+        values = state.pop("")
+        if parameter.dtype.itemsize == 2:
+            # A master copy holds for as long as it rounds to the parameter, which pruning or loading ends.
+            master, wide = state.pop("master_weight", None), values.astype("float32")
+            values = (
+                wide if master is None else oarlock.where(master.astype(values.dtype) == values, master, wide)
+            )
+            grad = grad.astype("float32")
+
+        grad = grad if options.get("rescale_grad", 1) == 1 else grad * options["rescale_grad"]
+        grad = grad if options["weight_decay"] is None else grad + options["weight_decay"](values)
+        rate, factor = self._rate.tensor(values.dtype), options["learning_rate"]
+        values = self.update(values, grad, rate if factor == 1 else rate * factor, state, options)
+        results = {**state, "master_weight": values, "": values.astype(parameter.dtype)}
+        for name, variable in reversed(variables.items()):
+            if rows is None or not variable.ndim:
+                oarlock.assign(results[name], variable)
+            else:
+                assign_rows(variable, rows, results[name])
+
+    # State
+
+    def _slots_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        if parameter not in self._state:
+            slots, narrow = (
+                dict(self.slots(self._groups.get(parameter, self._defaults))),
+                parameter.dtype.itemsize == 2,
+            )
+            if narrow and self._multi_precision:
+                slots["master_weight"] = Slot()
+            self._state[parameter] = {
+                name: create_state(
+                    unique_name.generate(f"{self._prefix}{parameter.name}_{name}"),
+                    [] if slot.scalar else parameter.shape,
+                    "float32" if narrow else parameter.dtype,
+                    slot.fill_value,
+                )
+                for name, slot in slots.items()
+            }
+        return self._state[parameter]
+
+    def _saved_slots(self, parameter: Tensor, even_if_frozen: bool) -> Mapping[str, Tensor]:
+        """An eager parameter's state is made now if need be. A Program's is made by `minimize`."""
+        if is_symbolic(parameter) or (parameter.stop_gradient and not even_if_frozen):
+            return self._state.get(parameter, {})
+        with eager_mode():
+            return self._slots_of(parameter)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state itself, with the scheduler's and what plugins keep for the parameters, such as masks."""
+        return _checkpoint.export(self.parameters(), self._saved_slots) | self._rate.state()
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. It must fit whole, or nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected a state dict, not {type(state_dict).__name__}; see oarlock.load")
+        state, parameters = dict(state_dict), self.parameters()
+        if any(map(is_symbolic, parameters)) and not (self._state or self._recorded):
+            raise RuntimeError("in static mode, load an optimizer's state after minimize and the startup run")
+        with eager_mode():
+            _checkpoint.restore(parameters, self._saved_slots, state, self._rate.restorer(state))
+
+    load_state_dict = set_dict = set_state_dict
 
 
-def _as_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(parameters, Tensor):
-        raise TypeError("parameters must be a list of tensors; put this one in a list")
-    unique = list({id(parameter): parameter for parameter in parameters}.values())
-    if not unique:
-        raise ValueError("parameters is empty, so there is nothing to train; pass model.parameters()")
-    for parameter in unique:
-        if not isinstance(parameter, Tensor) or not parameter.is_leaf:
-            given = "the result of an op" if isinstance(parameter, Tensor) else type(parameter).__name__
-            raise TypeError(f"parameters must be leaf tensors, as model.parameters() gives, not {given}")
-    return unique
+def _with_gradients(parameters: Iterable[Tensor]) -> Pairs:
+    trainable = [one for one in parameters if not one.stop_gradient]
+    return [(one, grad) for one in trainable if (grad := one.grad) is not None]
 
 
-def _non_negative(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, but it is {value}")
-    return float(value)
+def recording_into(loss: Tensor, startup_program: Program | None) -> AbstractContextManager[None]:
+    program = program_of(loss)
+    if program is None or is_tracing():
+        return nullcontext()
+    return oarlock.static.program_guard(program, startup_program)

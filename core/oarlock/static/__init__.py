@@ -1,11 +1,16 @@
 """Record a Program once, and run it many times."""
 
+from oarlock._kernel.checkpoints.programs import load, save, set_program_state
+from oarlock._kernel.jit.inference import load_inference_model, save_inference_model
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
+from oarlock._kernel.static.differentiation import append_backward, gradients
 from oarlock._kernel.static.executor import CacheInfo, Executor, PreparedProgram
 from oarlock._kernel.static.inputs import InputSpec, data
 from oarlock._kernel.static.modes import default_main_program, default_startup_program, program_guard
 from oarlock._kernel.static.program import Program
 from oarlock._kernel.static.scope import Scope, ScopeVariable, global_scope, scope_guard
+from oarlock._kernel.variables import create_parameter
+from oarlock.metric import accuracy
 from oarlock.static import nn
 
 __all__ = [
@@ -16,13 +21,22 @@ __all__ = [
     "Program",
     "Scope",
     "ScopeVariable",
+    "accuracy",
+    "append_backward",
+    "create_parameter",
     "data",
     "default_main_program",
     "default_startup_program",
     "global_scope",
+    "gradients",
+    "load",
+    "load_inference_model",
     "nn",
     "program_guard",
+    "save",
+    "save_inference_model",
     "scope_guard",
+    "set_program_state",
 ]
 
 __getattr__ = _mounted_attributes(__name__)

@@ -1,5 +1,5 @@
 """Small helpers."""
 
-from oarlock.utils import unique_name
+from oarlock.utils import dlpack, unique_name
 
-__all__ = ["unique_name"]
+__all__ = ["dlpack", "unique_name"]

@@ -1,5 +1,5 @@
 """The generated names of layers and parameters."""
 
-from oarlock._kernel.names import generate, guard
+from oarlock._kernel.names import generate, guard, switch
 
-__all__ = ["generate", "guard"]
+__all__ = ["generate", "guard", "switch"]

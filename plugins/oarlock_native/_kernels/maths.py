@@ -1,4 +1,4 @@
-"""exp, log and tanh on float32 vectors, to within a few units in the last place."""
+"""exp, log, tanh and erf on float32 vectors, to within a few units in the last place."""
 
 from __future__ import annotations
 
@@ -15,6 +15,15 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float's integer part in its low bits
 _SMALLEST_NORMAL = 2.0**-126
+_ERF_FIT = (
+    1.12837927,
+    0.102769063,
+    -0.000191843344,
+    -0.000619776954,
+    8.76356666e-05,
+    -5.66842415e-06,
+    1.41863494e-07,
+)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -59,6 +68,19 @@ def tanh(x: Expr) -> Expr:
     far = (x.like(1) - x.like(2) / (exp(size + size) + 1)).intrinsic("copysign", x)
     near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     return (size < 0.35).choose(near, far)
+
+
+def log1p(x: Expr) -> Expr:
+    """The logarithm of the rounded sum, scaled by how much of x that sum kept."""
+    total = x + 1
+    scaled = (total < 2).choose(log(total) * (x / (total - 1)), log(total))
+    return total.compare("==", 1).choose(x, scaled)
+
+
+def erf(x: Expr) -> Expr:
+    """tanh(x * P(x²)). P is a least-squares fit up to 4, where the result rounds to 1."""
+    x = x.at_least(-4).at_most(4)
+    return tanh(x * _polynomial(x * x, _ERF_FIT))
 
 
 def maximum(x: Expr, y: Expr) -> Expr:

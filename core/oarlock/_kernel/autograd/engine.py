@@ -6,10 +6,14 @@ import heapq
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.autograd.events import backward_in_progress, end_backward, run_gradient_hooks
 from oarlock._kernel.autograd.graph import Edge, GradientContext, edge_to
+from oarlock._kernel.autograd.row_sparse import is_row_sparse
 from oarlock._kernel.autograd.sites import record_backward_end, record_gradient_site
+from oarlock._kernel.dtypes import is_float
 from oarlock._kernel.ops.creation import full_on, ones_like
+from oarlock._kernel.shapes import same_spec
 from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import recording_program
 
@@ -30,10 +34,20 @@ def backward(self: Tensor, grad_tensor: Tensor | None = None, retain_graph: bool
         grad_tensor: The gradient of this tensor itself; ones by default.
         retain_graph: Keep the graph for another backward.
     """
-    if self.stop_gradient:
+    backward_from([self], [grad_tensor], retain_graph)
+
+
+def backward_from(
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool = False,
+) -> None:
+    """One backward from several tensors, each with its own gradient; ones by default."""
+    roots = [pair for pair in _with_seeds(tensors, grad_tensors) if not pair[0].stop_gradient]
+    if not roots:
         return
-    with _Walk(retain_graph=retain_graph, create_graph=False) as walk:
-        walk.run([(self, grad_tensor)])
+    with Walk(retain_graph=retain_graph, create_graph=False) as walk:
+        walk.run(roots)
         walk.end({key: (leaf, walk.leaf_hooks(leaf, grad)) for key, (leaf, grad) in walk.leaves.items()})
 
 
@@ -43,8 +57,9 @@ def grad(
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
+    no_grad_vars: Tensor | Sequence[Tensor] | None = None,
 ) -> list[Any]:
     """The gradients of `outputs` for each of `inputs`. No leaf's `.grad` changes, and no leaf's hook fires.
 
@@ -54,16 +69,19 @@ def grad(
         grad_outputs: The gradient of each output itself; ones by default.
         retain_graph: Keep the graph for another backward; by default, only with `create_graph`.
         create_graph: Make the results differentiable in turn.
+        only_inputs: Must be true, as in Paddle.
         allow_unused: Give `None`, and no error, for an input that the outputs do not depend on.
+        no_grad_vars: Tensors to treat as constants.
     """
-    roots, wanted = _as_list(outputs), _as_list(inputs)
-    seeds = [None] * len(roots) if grad_outputs is None else _as_list(grad_outputs)
-    if len(seeds) != len(roots):
-        raise ValueError(f"there are {len(roots)} outputs, but {len(seeds)} grad_outputs; give one for each")
+    require_choice("only_inputs", only_inputs, True)
+    roots, wanted = _with_seeds(outputs, grad_outputs), _as_list(inputs)
     keys = [_key(edge_to(tensor)) for tensor in wanted]
     retains = create_graph if retain_graph is None else retain_graph
-    with _Walk(retain_graph=retains, create_graph=create_graph, targets=set(keys) - {None}) as walk:
-        walk.run(list(zip(roots, seeds, strict=True)))
+    with Walk(retain_graph=retains, create_graph=create_graph, targets=set(keys) - {None}) as walk:
+        walk.cut = {
+            _key(edge_to(tensor)) for tensor in _as_list(no_grad_vars if no_grad_vars is not None else [])
+        }
+        walk.run(roots)
         found = walk.reached | {key: gradient for key, (_, gradient) in walk.leaves.items()}
         for tensor, key in zip(wanted, keys, strict=True):
             if key not in found and not allow_unused:
@@ -71,13 +89,31 @@ def grad(
                     f"the outputs have no gradient for {tensor.name}; check stop_gradient along the way, "
                     "or pass allow_unused=True"
                 )
-        results = [found[key].clone() if key in found else None for key in keys]
+        results = [_own(found[key]) if key in found else None for key in keys]
         walk.end({})
     return results
 
 
 def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _with_seeds(outputs: Any, grad_outputs: Any) -> list[tuple[Tensor, Tensor | None]]:
+    roots = _as_list(outputs)
+    seeds = [None] * len(roots) if grad_outputs is None else _as_list(grad_outputs)
+    if len(seeds) != len(roots):
+        raise ValueError(f"there are {len(roots)} outputs, but {len(seeds)} grad_outputs; give one for each")
+    return list(zip(roots, seeds, strict=True))
+
+
+def _fits(seed: object, root: Tensor) -> bool:
+    spec = getattr(seed, "spec", None)
+    with overriding(thread, requirements=[]):  # free sizes are compared by the ops that use them
+        return spec is not None and same_spec(spec, root.spec)
+
+
+def _own(grad: Tensor) -> Tensor:
+    return grad.with_values(grad.values().clone()) if is_row_sparse(grad) else grad.clone()
 
 
 def _key(edge: Edge | None) -> Hashable:
@@ -99,7 +135,7 @@ def _leading_to(targets: set[Hashable], roots: Iterable[Edge | None]) -> set[Gra
     return leading
 
 
-class _Walk(ExitStack):
+class Walk(ExitStack):
     """Visits ops latest first, so that all uses of a result are summed before its op is reached."""
 
     def __init__(
@@ -110,12 +146,17 @@ class _Walk(ExitStack):
         self.releases = not (retain_graph or self.recording)
         self.end = record_backward_end if self.recording else end_backward
         self.targets = targets
+        self.cut: set[Hashable] = set()
         self.leading: set[GradientContext] | None = None
         self.waiting: list[tuple[int, GradientContext]] = []
         self.sums: dict[GradientContext, list[Tensor | None]] = {}
         self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
         self.reached: dict[Hashable, Tensor] = {}  # the gradients of interior targets
-        self.enter_context(overriding(thread, grad_enabled=create_graph, role="backward"))
+        self.enter_context(
+            overriding(
+                thread, grad_enabled=create_graph, role="backward", converter=None, origin=thread.origin
+            )
+        )
         if not self.recording:
             self.enter_context(backward_in_progress())
 
@@ -123,7 +164,7 @@ class _Walk(ExitStack):
         if self.targets is not None:
             self.leading = _leading_to(self.targets, [edge_to(root) for root, _ in roots])
         for root, seed in roots:
-            if seed is not None and getattr(seed, "spec", None) != root.spec:
+            if seed is not None and not _fits(seed, root):
                 given = getattr(seed, "spec", type(seed).__name__)
                 raise ValueError(
                     f"the gradient of {root.name} must be a Tensor of {root.spec}, but it is {given}"
@@ -138,11 +179,11 @@ class _Walk(ExitStack):
         return run_gradient_hooks(leaf._hooks, leaf, grad)
 
     def _send(self, edge: Edge | None, grad: Tensor | None) -> None:
-        if edge is None or grad is None:
+        if edge is None or grad is None or (self.cut and _key(edge) in self.cut):
             return
         if not isinstance(edge, tuple):
             # It may have been frozen since the forward pass.
-            if not edge.stop_gradient and edge._storage.spec.dtype.kind == "f":
+            if not edge.stop_gradient and is_float(edge._storage.spec.dtype):
                 earlier = self.leaves.get(id(edge))
                 self.leaves[id(edge)] = (edge, grad if earlier is None else earlier[1] + grad)
             return
@@ -160,6 +201,8 @@ class _Walk(ExitStack):
 
     def _visit(self, node: GradientContext) -> None:
         op, sums = node._op, self.sums.pop(node)
+        if node._symbolic_outputs and (made := node._symbolic_outputs[0]._storage.value):
+            thread.origin = made.origin  # an error in a gradient points to the line of its op
         device = next(total for total in sums if total is not None)._storage.device
         grads = []
         for index, total in enumerate(sums):

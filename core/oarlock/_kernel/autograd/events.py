@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook, describe_hook
+from oarlock._kernel.autograd.leaves import gradient_to_add_to, set_grad
 from oarlock._kernel.plugins.manager import call_one, describe_plugin, implementations, notify
-from oarlock._kernel.state import overriding, thread
+from oarlock._kernel.state import lock, overriding, thread
 from oarlock._kernel.static.scope import real_storage
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ def _checked(result: object, given: Tensor, hook_name: str) -> Tensor:
 
 def register_backward_final_hook(hook: Callable[[], object]) -> HookHandle:
     """Call `hook()` once, when this thread's current or next outermost backward ends, in a plan too."""
+    if thread.trace is not None:
+        return thread.trace.final_hooks.add(hook)
     if thread.final_hooks is None:
         thread.final_hooks = HookList()
     return thread.final_hooks.add(hook)
@@ -109,13 +112,11 @@ def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
     if thread.updated_leaves is None:
         thread.updated_leaves = {}
     updated = thread.updated_leaves
-    with overriding(thread, grad_enabled=False):
+    with overriding(thread, grad_enabled=False), lock:  # other threads may be adding to the same leaves
         for key, (leaf, grad) in gradients.items():
-            earlier = leaf.grad
-            if earlier is None or earlier._storage.value is not None:
-                leaf._set_grad(grad._snapshot())
-            else:
-                leaf._set_grad(earlier + grad)
+            earlier = gradient_to_add_to(leaf)
+            fresh = earlier is None or earlier._storage.value is not None
+            set_grad(leaf, grad._snapshot() if earlier is None or fresh else earlier + grad)
             updated[key] = leaf
     if thread.backward_depth > 1:
         return

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.hooks import HookList
-from oarlock._kernel.state import stamps, thread
+from oarlock._kernel.dtypes import is_float
+from oarlock._kernel.state import stamps
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ class GradientContext:
         if op.saves in ("inputs", "both"):
             self._saved_inputs = [(tensor._storage, tensor._storage.version) for tensor in inputs]
         if op.saves in ("outputs", "both"):
-            self._saved_outputs = [(tensor._storage, 0) for tensor in outputs]
+            self._saved_outputs = [(tensor._storage, tensor._storage.version) for tensor in outputs]
 
     def needs(self, index: int) -> bool:
         """Whether anything waits for the gradient of this input."""
@@ -74,11 +74,15 @@ class GradientContext:
                 f"the gradient of {self._op.name} needs its {what} {index} ({storage.spec}), which has been "
                 f"edited in place since; {remedy}"
             )
-        if isinstance(edge, tensors.Tensor):
+        if isinstance(edge, tensors.Tensor) and edge._storage is storage:
             return edge
         tensor = tensors.Tensor._wrap(storage)
-        tensor._origin, tensor.stop_gradient = edge, edge is None
+        if isinstance(edge, tuple):
+            tensor._origin, tensor.stop_gradient = edge, False
         return tensor
+
+    def _leads_to_leaf(self, index: int) -> bool:
+        return isinstance(self._edges[index], tensors.Tensor)
 
     def _is_cut(self, index: int) -> bool:
         """In a Program, `stop_gradient` may be set on a result until the backward pass is recorded."""
@@ -95,6 +99,7 @@ class GradientContext:
     def _release(self) -> None:
         self._released = True
         self._edges = self._saved_inputs = self._saved_outputs = ()
+        self.attributes = {}
         # A hook that refers to its own tensor would otherwise keep both alive.
         for hooks in (self._hooks or {}).values():
             hooks.hooks.clear()
@@ -111,22 +116,5 @@ def attach_gradient_node(
     """Make the floating-point `outputs` of an op lead back to its `inputs`."""
     node = GradientContext(op, attributes, inputs, outputs)
     for index, output in enumerate(outputs):
-        if output._storage.spec.dtype.kind == "f":
+        if is_float(output._storage.spec.dtype):
             output._origin, output.stop_gradient = (node, index), False
-
-
-class no_grad(ContextDecorator):
-    """A block, or a decorated function, whose ops are not differentiated."""
-
-    def __init__(self) -> None:
-        self._before: list[bool] = []
-
-    def _recreate_cm(self) -> Self:
-        return type(self)()  # a decorated function may be running in several threads
-
-    def __enter__(self) -> None:
-        self._before.append(thread.grad_enabled)
-        thread.grad_enabled = False
-
-    def __exit__(self, *exception: object) -> None:
-        thread.grad_enabled = self._before.pop()

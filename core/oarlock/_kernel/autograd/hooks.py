@@ -19,14 +19,14 @@ class HookList:
     def __init__(self) -> None:
         self.hooks: dict[int, Callable[..., Any]] = {}
 
-    def add(self, hook: Callable[..., Any]) -> HookHandle:
+    def add(self, hook: Callable[..., Any], *, warns: bool = True) -> HookHandle:
         if not callable(hook):
             raise TypeError(f"a hook must be callable, not {type(hook).__name__}")
         with lock:
             key = next(stamps)
             self.hooks[key] = hook
             self._changed()
-        return HookHandle(self, key)
+        return HookHandle(self, key, warns=warns)
 
     def discard(self, key: int) -> None:
         with lock:

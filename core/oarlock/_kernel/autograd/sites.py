@@ -6,42 +6,84 @@ sites that have hooks into callbacks, and drops the rest.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+import itertools
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
-from oarlock._kernel.autograd.events import end_backward, retaining_link, run_gradient_hooks
+from oarlock._kernel.autograd.events import (
+    end_backward,
+    register_backward_final_hook,
+    retaining_link,
+    run_gradient_hooks,
+)
+from oarlock._kernel.autograd.hooks import HookList
+from oarlock._kernel.autograd.leaves import gradient_to_add_to, set_grad
+from oarlock._kernel.autograd.row_sparse import as_row_sparse, from_parts, is_row_sparse, parts_of
 from oarlock._kernel.op import Op
 from oarlock._kernel.plugins.manager import implementations
+from oarlock._kernel.shapes import Spec, with_size
 from oarlock._kernel.state import thread
 from oarlock._kernel.static.modes import default_main_program
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-    from oarlock._kernel.autograd.hooks import HookList
-    from oarlock._kernel.shapes import Spec
     from oarlock._kernel.tensor import Tensor
+
+_UNKNOWN: Any = None
 
 
 class Site(Protocol):
     """The `site` attribute of the two ops below."""
 
+    @property
+    def forms(self) -> _Forms: ...
+
     def has_hooks(self) -> bool: ...
 
-    def fire(self, grads: Sequence[Tensor]) -> Sequence[Tensor]: ...
+    def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]: ...
 
 
-def _unchanged(*specs: Spec, site: Site) -> list[Spec]:
-    return list(specs)
+@attrs.frozen
+class _Forms:
+    """For each gradient that passes a site: its spec if it is row-sparse, and so travels as two tensors."""
+
+    specs: tuple[Spec | None, ...]
+
+    @classmethod
+    def of(cls, grads: Iterable[Tensor]) -> _Forms:
+        return cls(tuple(grad.spec if is_row_sparse(grad) else None for grad in grads))
+
+    def _each(self, parts: Iterable[Any]) -> Iterator[tuple[Spec | None, list[Any]]]:
+        rest = iter(parts)
+        return ((spec, list(itertools.islice(rest, 2 if spec else 1))) for spec in self.specs)
+
+    def joined(self, parts: Iterable[Tensor]) -> list[Tensor]:
+        return [from_parts(own, spec.shape) if spec else own[0] for spec, own in self._each(parts)]
+
+    def parted(self, grads: Iterable[Tensor]) -> list[Tensor]:
+        pairs = zip(self.specs, grads, strict=True)
+        return [part for spec, grad in pairs for part in (parts_of(as_row_sparse(grad)) if spec else [grad])]
+
+    def results(self, specs: Iterable[Spec]) -> list[Spec]:
+        """A hook may leave another number of rows."""
+        return [
+            with_size(one, 0, _UNKNOWN) if spec else one for spec, own in self._each(specs) for one in own
+        ]
 
 
-GRADIENT_HOOKS = Op("gradient_hooks", _unchanged, lambda context, *grads: grads, saves="nothing")
-BACKWARD_END = Op("reduce_and_final_hooks", _unchanged)
+def _after_hooks(*specs: Spec, site: Site) -> list[Spec]:
+    return site.forms.results(specs)
+
+
+GRADIENT_HOOKS = Op("gradient_hooks", _after_hooks, lambda context, *grads: grads, saves="nothing")
+BACKWARD_END = Op("reduce_and_final_hooks", _after_hooks)
 
 
 @attrs.frozen(eq=False)
 class _GradientSite:
+    forms: _Forms
     hooks: HookList
     leaf: Tensor | None
     retained: Tensor | None  # the tensor whose `.grad` is the site's second result
@@ -49,26 +91,32 @@ class _GradientSite:
     def has_hooks(self) -> bool:
         return bool(self.hooks or (self.leaf is not None and implementations("oarlock_gradient")))
 
-    def fire(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
-        grad = run_gradient_hooks(self.hooks, self.leaf, grads[0])
+    def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        grad = run_gradient_hooks(self.hooks, self.leaf, self.forms.joined(parts)[0])
         if self.retained is None:
-            return [grad]
+            return self.forms.parted([grad])
         return [grad, grad if self.retained._grad is None else self.retained._grad]
 
 
 @attrs.frozen(eq=False)
 class _EndSite:
+    forms: _Forms
     leaves: tuple[Tensor, ...]
+    final_hooks: HookList  # those that a traced function registers before this backward
 
     def has_hooks(self) -> bool:
         return bool(
             thread.final_hooks
+            or self.final_hooks
             or implementations("oarlock_reduce")
             or implementations("oarlock_backward_final")
             or any(leaf._reduce_hooks for leaf in self.leaves)
         )
 
-    def fire(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+    def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        for hook in self.final_hooks:
+            register_backward_final_hook(hook)
+        grads = self.forms.joined(parts)
         end_backward({id(leaf): (leaf, grad) for leaf, grad in zip(self.leaves, grads, strict=True)})
         assert thread.live_gradients is not None
         left = []
@@ -80,7 +128,7 @@ class _EndSite:
                     "leave zeros with clear_grad()"
                 )
             left.append(grad)
-        return left
+        return self.forms.parted(left)
 
 
 def record_gradient_site(hooks: HookList, leaf: Tensor | None, grad: Tensor) -> Tensor:
@@ -88,27 +136,31 @@ def record_gradient_site(hooks: HookList, leaf: Tensor | None, grad: Tensor) -> 
     hooks.watched = True
     link = retaining_link(hooks)
     retained = link.tensor() if link else None
-    site = _GradientSite(hooks, leaf, retained)
     if retained is None:
-        return GRADIENT_HOOKS(grad, site=site)
+        site = _GradientSite(_Forms.of([grad]), hooks, leaf, None)
+        return site.forms.joined(GRADIENT_HOOKS.apply(*parts_of(grad), site=site))[0]
+    site = _GradientSite(_Forms((None, None)), hooks, leaf, retained)
     grad, retained._grad = GRADIENT_HOOKS.apply(grad, grad, site=site)
     return grad
 
 
 def record_backward_end(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
     """Record the end of a backward pass, and leave a symbolic `.grad` on each leaf."""
-    program = default_main_program()
+    program, trace = default_main_program(), thread.trace
     leaves, totals = [], []
     for leaf, grad in gradients.values():
         leaf._own_reduce_hooks().watched = True
-        earlier = leaf._grad
+        earlier = gradient_to_add_to(leaf)
+        adds = earlier is not None and (trace is not None or earlier._storage.program is program)
         leaves.append(leaf)
-        totals.append(earlier + grad if earlier is not None and earlier._storage.program is program else grad)
-    values, names = [program._value_of(total) for total in totals], [f"{leaf.name}@GRAD" for leaf in leaves]
-    site = _EndSite(tuple(leaves))
-    node = program._append(
-        BACKWARD_END, values, [value.spec for value in values], {"site": site}, names=names
-    )
-    for leaf, value in zip(leaves, node.outputs, strict=True):
-        leaf._grad = program._new_tensor(value)
+        totals.append(earlier + grad if earlier is not None and adds else grad)
+    final_hooks = HookList()
+    if trace is not None:
+        final_hooks, trace.final_hooks = trace.final_hooks, final_hooks
+    site = _EndSite(_Forms.of(totals), tuple(leaves), final_hooks)
+    values = [program._value_of(part) for part in site.forms.parted(totals)]
+    node = program._append(BACKWARD_END, values, site.forms.results(v.spec for v in values), {"site": site})
+    for leaf, grad in zip(leaves, site.forms.joined(map(program._new_tensor, node.outputs)), strict=True):
+        grad._rename(f"{leaf.name}@GRAD")
+        set_grad(leaf, grad)
     program._leaves = (*(program._leaves or ()), *leaves)

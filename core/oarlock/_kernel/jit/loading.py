@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from oarlock._kernel.dims import Dim
 from oarlock._kernel.files import read_file
 from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.tracing import build_results, trace
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.ops.creation import storage_from_numpy, to_tensor
 from oarlock._kernel.ops.registry import find_op
-from oarlock._kernel.shapes import Dim, resolve
+from oarlock._kernel.shapes import resolve
 from oarlock._kernel.state import overriding, process, thread
 from oarlock._kernel.static.executor import Executor, PreparedProgram
 from oarlock._kernel.static.inputs import InputSpec
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 class _Traced(NamedTuple):
     program: Program
     plan: PreparedProgram
+    outputs: list[Tensor]
 
 
 def load(path: str | os.PathLike[str]) -> TranslatedLayer:
@@ -67,6 +69,7 @@ class TranslatedLayer(Layer):
                 node["op"],
                 node["inputs"],
                 {k: model_format.decode_attribute(v) for k, v in node["attributes"].items()},
+                node.get("finds", ()),
             )
             for node in document["nodes"]
         ]
@@ -114,7 +117,7 @@ class TranslatedLayer(Layer):
             for variable in self._variables:
                 program._value_of(variable)
             fetches = [program._value_of(tensor).name for tensor in outputs]
-            self._traced = _Traced(program, Executor().prepare(program, self._input_names, fetches))
+            self._traced = _Traced(program, Executor().prepare(program, self._input_names, fetches), outputs)
         return self._traced
 
     def _replay(self, *inputs: Any) -> list[Tensor]:
@@ -126,24 +129,28 @@ class TranslatedLayer(Layer):
         ]
         sizes = self._free_sizes(values)
         values += self._variables
-        for name, numbers, attributes in self._nodes:
+        for name, numbers, attributes, finds in self._nodes:
             values += find_op(name).apply(
                 *[values[number] for number in numbers], **resolve(attributes, sizes)
             )
+            sizes.update({symbol: values[number].spec.shape[axis] for symbol, number, axis in finds})
         return [values[number] for number in self._document["outputs"]]
 
     def _free_sizes(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         sizes: dict[str, Any] = {}
         for tensor, spec in zip(inputs, self.input_spec, strict=True):
-            pairs = list(zip(spec.shape, tensor.shape, strict=False))
+            pairs = list(zip(spec.shape, tensor.spec.shape, strict=False))
             fixed_agree = all(isinstance(want, Dim) or want == got for want, got in pairs)
             if tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) or not fixed_agree:
                 raise ValueError(
                     f"input {spec.name!r} is {tensor.spec}, "
                     f"but the model expects {spec.dtype} of shape {list(spec.shape)}"
                 )
-            sizes.update({want.symbols[0]: got for want, got in pairs if isinstance(want, Dim)})
+            sizes.update({str(want.name): got for want, got in pairs if isinstance(want, Dim)})
         return sizes
+
+    def to(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("a loaded model keeps the dtypes it was saved in, on the device it was loaded on")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_traced": None}  # a copy has its own weights, and so needs its own plan

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oarlock._kernel.dims import FUNCTIONS, Applied, Dim, from_terms, terms_of
 from oarlock._kernel.dtypes import as_dtype
-from oarlock._kernel.shapes import Dim
 from oarlock._kernel.sparsity import NMPattern, PackedWeight
 
 if TYPE_CHECKING:
@@ -47,7 +47,14 @@ def encode_attribute(item: object) -> Any:
     if isinstance(item, np.dtype):
         return {"dtype": item.name}
     if isinstance(item, Dim):
-        return {"symbols": list(item.symbols), "factor": [item.factor.numerator, item.factor.denominator]}
+        terms = [
+            {
+                "symbols": [_encode_factor(one) for one in factors],
+                "factor": list(coefficient.as_integer_ratio()),
+            }
+            for factors, coefficient in terms_of(item)
+        ]
+        return terms[0] if len(terms) == 1 else {"sum": terms}
     raise TypeError(f"{item!r} cannot be saved; attributes are numbers, strings, dtypes, sizes and tuples")
 
 
@@ -61,7 +68,23 @@ def decode_attribute(item: Any) -> Any:
         return float(item["float"])
     if "dtype" in item:
         return as_dtype(item["dtype"])
-    return Dim(tuple(item["symbols"]), Fraction(*item["factor"]))
+    return from_terms(
+        (tuple(map(_decode_factor, term["symbols"])), Fraction(*term["factor"]))
+        for term in item.get("sum", [item])
+    )
+
+
+def _encode_factor(factor: str | Applied) -> Any:
+    return factor if isinstance(factor, str) else {factor.function: encode_attribute(factor[1:])}
+
+
+def _decode_factor(item: Any) -> str | Applied:
+    if isinstance(item, str):
+        return item
+    ((function, sizes),) = item.items()
+    if function not in FUNCTIONS:
+        raise ValueError(f"there is no function {function!r} of sizes")
+    return Applied(function, *decode_attribute(sizes))
 
 
 def encode_pattern(pattern: NMPattern | None) -> dict[str, int] | None:

@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.inputs import InputSpec, data
 from oarlock._kernel.static.modes import tracing
-from oarlock._kernel.static.program import Program
+from oarlock._kernel.static.program import Program, Value
+from oarlock._kernel.static.traces import Trace
 from oarlock._kernel.tensor import Tensor
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
 
-def trace(function: Callable[..., Any], specs: Sequence[InputSpec]) -> tuple[Program, list[Tensor], Any]:
+def trace(function: Callable[..., Any], specs: Sequence[InputSpec]) -> tuple[Program, list[Value], Any]:
     """The program that `function` records for such inputs, those inputs, and what it returns."""
     program = Program()
-    with tracing(program):
+    with tracing(program), overriding(thread, trace=Trace(program)):
         inputs = [
             data(spec.name or f"input_{index}", spec.shape, spec.dtype) for index, spec in enumerate(specs)
         ]
-        return program, inputs, function(*inputs)
+        return program, [program._value_of(tensor) for tensor in inputs], function(*inputs)
 
 
 def describe_results(results: object, number: Callable[[Tensor], int]) -> Any:

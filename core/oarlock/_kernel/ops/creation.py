@@ -1,16 +1,19 @@
-"""Making tensors: from data, filled with a number, or random."""
+"""Making tensors: from data, filled with a number, or counting."""
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock._kernel import tensor as tensors
-from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, float32, float64
-from oarlock._kernel.op import Op, built_in
+from oarlock._kernel.arguments import named
+from oarlock._kernel.dims import Dim, Size, as_size, larger
+from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float64, int64, is_real
+from oarlock._kernel.op import BUILT_IN, Op, built_in
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
-from oarlock._kernel.shapes import Dim, Shape, Size, Spec, as_shape, resolve
+from oarlock._kernel.shapes import Shape, Spec, as_shape, resolve
 from oarlock._kernel.state import process
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.storage import Storage
@@ -32,17 +35,23 @@ def storage_from_numpy(array: NDArray[Any], device: str) -> Storage:
 def to_tensor(
     data: object, dtype: DTypeLike | None = None, place: Place | str | None = None, stop_gradient: bool = True
 ) -> Tensor:
-    """A tensor with a copy of `data`. Arrays keep their dtype, and Python floats become float32."""
-    array = np.array(data, order="C")
-    if array.dtype.kind not in "biuf":
-        raise TypeError(
-            f"cannot make a tensor from {type(data).__name__} of {array.dtype}; pass real numbers"
-        )
-    if dtype is None:
-        has_own_dtype = hasattr(data, "dtype") or hasattr(_first_element(data), "dtype")
-        dtype = float32 if array.dtype == float64 and not has_own_dtype else array.dtype
-    array = array.astype(as_dtype(dtype), copy=False)
-    tensor = tensors.Tensor._wrap(storage_from_numpy(array, device_name(place)))
+    """A tensor with a copy of `data`. Arrays keep their dtype, and Python floats take the default one."""
+    program = recording_program()
+    if program is not None and _is_symbolic(data):
+        tensor = _from_symbols(data)
+        tensor = tensor if dtype is None else tensor.astype(dtype).detach()
+    else:
+        array = np.array(data, order="C")
+        if not is_real(array.dtype):
+            raise TypeError(
+                f"cannot make a tensor from {type(data).__name__} of {array.dtype}; pass real numbers"
+            )
+        if dtype is None:
+            has_own_dtype = hasattr(data, "dtype") or hasattr(_first_element(data), "dtype")
+            dtype = None if array.dtype == float64 and not has_own_dtype else array.dtype
+        storage = storage_from_numpy(array.astype(as_dtype(dtype), copy=False), device_name(place))
+        storage.literal_of = program._id if program else None
+        tensor = tensors.Tensor._wrap(storage)
     tensor.stop_gradient = stop_gradient
     return tensor
 
@@ -53,13 +62,20 @@ def _first_element(data: object) -> object:
     return data
 
 
+def _is_symbolic(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_is_symbolic, data))
+    return isinstance(data, Dim | tensors.Tensor)
+
+
+def _from_symbols(data: Any) -> Tensor:
+    if isinstance(data, list | tuple):
+        parts = [to_tensor(item).unsqueeze(0) for item in data]
+        return BUILT_IN["concat"](*parts, axis=0)
+    return full([], data, int64) if isinstance(data, Dim) else data.detach().clone()
+
+
 def _filled(*, shape: Shape, dtype: DType, value: float | Dim) -> Spec:
-    return Spec(as_shape(shape), dtype)
-
-
-def _random(*, shape: Shape, dtype: DType, **distribution: float) -> Spec:
-    if dtype.kind != "f":
-        raise TypeError(f"random numbers need a floating-point dtype, not {dtype}")
     return Spec(as_shape(shape), dtype)
 
 
@@ -69,64 +85,94 @@ def _spread_scalar(*, shape: Shape, dtype: DType, value: float | Dim) -> Tensor:
 
 
 FULL = built_in(Op("full", _filled, decomposition=_spread_scalar))
-UNIFORM = built_in(Op("uniform", _random, traits={"random"}))
-NORMAL = built_in(Op("normal", _random, traits={"random"}))
+COUNT = built_in(Op("count", lambda *, size: Spec(as_shape(size), int64)))
+"""0, 1, 2 and so on."""
 
 
-def full(shape: Iterable[Size], fill_value: float | Dim, dtype: DTypeLike | None = None) -> Tensor:
-    """A tensor with `fill_value` everywhere; float32 unless told otherwise."""
+@named
+def full(shape: Iterable[Size], fill_value: float | Dim | Tensor, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor with `fill_value` everywhere, in the default dtype unless that is a bool."""
     if isinstance(fill_value, np.generic):
         fill_value = fill_value.item()
+    dtype = bool_ if dtype is None and isinstance(fill_value, bool) else as_dtype(dtype)
+    if isinstance(fill_value, tensors.Tensor):
+        return fill_value.detach().reshape([]).astype(dtype).broadcast_to(as_shape(shape))
     if not isinstance(fill_value, int | float | Dim):
         raise TypeError(f"fill_value must be a number, not {type(fill_value).__name__}")
-    return FULL(shape=as_shape(shape), dtype=as_dtype(dtype), value=fill_value)
+    value = as_size(fill_value) if isinstance(fill_value, Dim) else fill_value
+    return FULL(shape=as_shape(shape), dtype=dtype, value=value)
 
 
 def full_on(device: str, spec: Spec, value: float | Dim) -> Tensor:
     """`full`, beside a tensor that may not be on the current device."""
-    if isinstance(value, Dim) or recording_program() is not None or (spec.shape and device == process.device):
+    if isinstance(value, Dim):
+        return FULL(shape=spec.shape, dtype=spec.dtype, value=as_size(value))
+    if recording_program() is not None or (spec.shape and device == process.device):
         return FULL(shape=spec.shape, dtype=spec.dtype, value=value)
+    if spec.dtype.itemsize <= 4 and not -6e4 < value < 6e4:
+        with np.errstate(over="ignore"):  # -1e9 is a common mask, and -inf in float16
+            value = np.array(value, spec.dtype).item()
     array = np.full(resolve(spec.shape, {}), value, spec.dtype) if spec.shape else np.array(value, spec.dtype)
     return tensors.Tensor._wrap(Storage(spec, open_device(device).backend.from_numpy(array), device))
 
 
+@named
 def zeros(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
     """A tensor of zeros."""
     return full(shape, 0, dtype)
 
 
+@named
 def ones(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
     """A tensor of ones."""
     return full(shape, 1, dtype)
 
 
+@named
+def full_like(x: Tensor, fill_value: float, dtype: DTypeLike | None = None) -> Tensor:
+    """`fill_value` in the shape of `x`."""
+    spec = x.spec if dtype is None else Spec(x.spec.shape, as_dtype(dtype))
+    if type(fill_value) not in (int, float):
+        return full(spec.shape, fill_value, spec.dtype)
+    return full_on(x._storage.device, spec, fill_value)
+
+
+@named
 def zeros_like(x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Zeros in the shape of `x`."""
-    return _like(x, 0, dtype)
+    return full_like(x, 0, dtype)
 
 
+@named
 def ones_like(x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Ones in the shape of `x`."""
-    return _like(x, 1, dtype)
+    return full_like(x, 1, dtype)
 
 
-def _like(x: Tensor, value: int, dtype: DTypeLike | None) -> Tensor:
-    spec = x.spec if dtype is None else Spec(x.spec.shape, as_dtype(dtype))
-    return full_on(x._storage.device, spec, value)
+@named
+def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:
+    """From `start` up to, and without, `end`; int64 if all three are whole numbers or free sizes."""
+    start, end = (0, start) if end is None else (start, end)
+    start, end, step = (one.item() if hasattr(one, "item") else one for one in (start, end, step))
+    if not step:
+        raise ValueError("arange needs a step other than 0")
+    if any(isinstance(one, float) for one in (start, end, step)):
+        counted = COUNT(size=max(0, math.ceil((end - start) / step))).astype(float64)
+        return (counted * step + start).astype(as_dtype(dtype))
+    counted = COUNT(size=larger(-((as_size(start) - as_size(end)) // step), 0))
+    counted = counted if step == 1 else counted * step
+    counted = counted if as_size(start) == 0 else counted + start
+    return counted.astype(int64 if dtype is None else dtype)
 
 
-def uniform(
-    shape: Iterable[Size], dtype: DTypeLike | None = None, min: float = -1.0, max: float = 1.0
-) -> Tensor:
-    """Random numbers, spread evenly from `min` to `max`."""
-    return UNIFORM(shape=as_shape(shape), dtype=as_dtype(dtype), low=float(min), high=float(max))
+@named
+def linspace(start: float, stop: float, num: int, dtype: DTypeLike | None = None) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, both included."""
+    return to_tensor(np.linspace(float(start), float(stop), int(num)), as_dtype(dtype))
 
 
-def rand(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
-    """Random numbers, spread evenly from 0 to 1."""
-    return uniform(shape, dtype, 0.0, 1.0)
-
-
-def randn(shape: Iterable[Size], dtype: DTypeLike | None = None) -> Tensor:
-    """Random numbers from the standard normal distribution."""
-    return NORMAL(shape=as_shape(shape), dtype=as_dtype(dtype))
+@named
+def eye(num_rows: Size, num_columns: Size | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones on the diagonal, and zeros elsewhere."""
+    columns = arange(num_rows if num_columns is None else num_columns)
+    return (arange(num_rows).unsqueeze(1) == columns).astype(as_dtype(dtype))

@@ -1,4 +1,4 @@
-"""Ops that treat each element by itself, with broadcasting."""
+"""Arithmetic, comparison and choice, element by element, with broadcasting."""
 
 from __future__ import annotations
 
@@ -8,10 +8,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 
 from oarlock._kernel import tensor as tensors
-from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float32, promote, promote_with_number
+from oarlock._kernel.arguments import named
+from oarlock._kernel.dims import Dim
+from oarlock._kernel.dtypes import (
+    DType,
+    DTypeLike,
+    as_dtype,
+    bool_,
+    float32,
+    is_float,
+    promote,
+    promote_with_number,
+)
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.creation import full_on, to_tensor
-from oarlock._kernel.shapes import Dim, Shape, Spec, broadcast_shapes
+from oarlock._kernel.shapes import Shape, Spec, broadcast_shapes
 
 if TYPE_CHECKING:
     from oarlock._kernel.autograd.graph import GradientContext
@@ -20,7 +31,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Tensor | float | Dim | np.generic | np.ndarray[Any, Any]"
 Partial: TypeAlias = "Callable[[GradientContext, Tensor], Tensor] | None"
 
-_NUMBERS = (int, float, Dim, np.number, np.bool_)
+_NUMBERS = (int, float, Dim, np.generic)
 
 
 def is_operand(item: object) -> TypeGuard[Operand]:
@@ -32,7 +43,7 @@ def operands(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     if isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):
         if x._storage.spec.dtype is y._storage.spec.dtype:
             return x, y
-        dtype = promote(x.dtype, y.dtype)
+        dtype = promote(x.dtype, y.dtype, (not x.ndim, not y.ndim))
         return cast(x, dtype), cast(y, dtype)
     if not isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):
         return operands(y, x)[::-1]
@@ -42,9 +53,9 @@ def operands(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
             f"{type(y).__name__}; use oarlock.to_tensor"
         )
     if isinstance(y, np.ndarray):
-        return operands(x, to_tensor(y, x.dtype if x.dtype.kind == "f" else None, x.place))
-    dtype = promote_with_number(x.dtype, y)
+        return operands(x, to_tensor(y, x.dtype if is_float(x.dtype) > is_float(y.dtype) else None, x.place))
     number: Any = y.item() if isinstance(y, np.generic) else y
+    dtype = promote_with_number(x.dtype, number)
     return x if dtype is x.dtype else cast(x, dtype), full_on(x._storage.device, Spec((), dtype), number)
 
 
@@ -59,7 +70,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
     return grad.sum(axis=stretched, keepdim=True) if stretched else grad
 
 
-def _same_type(*specs: Spec) -> Spec:
+def same_type(*specs: Spec) -> Spec:
     result = specs[0]
     for spec in specs[1:]:
         if spec.dtype != result.dtype:
@@ -69,29 +80,29 @@ def _same_type(*specs: Spec) -> Spec:
     return result
 
 
-def _arithmetic(*specs: Spec) -> Spec:
+def arithmetic(*specs: Spec) -> Spec:
     if specs[0].dtype.kind == "b":
         raise TypeError("arithmetic needs numbers, but the tensor is bool; convert it with .astype()")
-    return _same_type(*specs)
+    return same_type(*specs)
 
 
-def _floating(*specs: Spec, **attributes: object) -> Spec:
-    if specs[0].dtype.kind != "f":
+def floating(*specs: Spec, **attributes: object) -> Spec:
+    if not is_float(specs[0].dtype):
         raise TypeError(f"expected floating-point numbers, but got {specs[0].dtype}; use .astype('float32')")
-    return _same_type(*specs)
+    return same_type(*specs)
 
 
 def _comparing(x: Spec, y: Spec) -> Spec:
-    return Spec(_same_type(x, y).shape, bool_)
+    return Spec(same_type(x, y).shape, bool_)
 
 
 def _choosing(condition: Spec, x: Spec, y: Spec) -> Spec:
     if condition.dtype != bool_:
         raise TypeError(f"a condition must be bool, not {condition.dtype}; compare it with something")
-    return _same_type(x, y, Spec(condition.shape, x.dtype))
+    return same_type(x, y, Spec(condition.shape, x.dtype))
 
 
-def _define(name: str, infer: Callable[..., Spec], *partials: Partial, **options: Any) -> Op:
+def define(name: str, infer: Callable[..., Spec], *partials: Partial, **options: Any) -> Op:
     """An elementwise op, from one gradient function for each input."""
 
     def gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
@@ -118,136 +129,136 @@ def _to_winner(winner: Tensor, loser: Tensor, grad: Tensor) -> Tensor:
     return where(winner == loser, grad * 0.5, where(winner > loser, grad, 0))
 
 
-def _power_gradient(context: GradientContext, grad: Tensor) -> Tensor:
-    exponent: float = context.attributes["exponent"]
-    return grad * exponent * context.input(0) ** (exponent - 1) if exponent else grad * 0
-
-
 # In the rules, `c` is the context and `g` the gradient of the result.
-ADD = _define("add", _arithmetic, _passed_on, _passed_on, saves="nothing")
-SUBTRACT = _define("subtract", _arithmetic, _passed_on, _negated, saves="nothing")
-MULTIPLY = _define("multiply", _arithmetic, lambda c, g: g * c.input(1), lambda c, g: g * c.input(0))
-DIVIDE = _define(
-    "divide", _floating, lambda c, g: g / c.input(1), lambda c, g: -g * (c.input(0) / c.input(1)) / c.input(1)
+ADD = define("add", arithmetic, _passed_on, _passed_on, saves="nothing")
+SUBTRACT = define("subtract", arithmetic, _passed_on, _negated, saves="nothing")
+MULTIPLY = define("multiply", arithmetic, lambda c, g: g * c.input(1), lambda c, g: g * c.input(0))
+DIVIDE = define(
+    "divide", floating, lambda c, g: g / c.input(1), lambda c, g: -g * (c.input(0) / c.input(1)) / c.input(1)
 )
-MAXIMUM = _define(
+MAXIMUM = define(
     "maximum",
-    _arithmetic,
+    arithmetic,
     lambda c, g: _to_winner(c.input(0), c.input(1), g),
     lambda c, g: _to_winner(c.input(1), c.input(0), g),
 )
-MINIMUM = _define(
+MINIMUM = define(
     "minimum",
-    _arithmetic,
+    arithmetic,
     lambda c, g: _to_winner(c.input(1), c.input(0), g),
     lambda c, g: _to_winner(c.input(0), c.input(1), g),
 )
-WHERE = _define(
+WHERE = define(
     "where", _choosing, None, lambda c, g: where(c.input(0), g, 0), lambda c, g: where(c.input(0), 0, g)
 )
-EQUAL = _define("equal", _comparing)
-NOT_EQUAL = _define("not_equal", _comparing)
-LESS_THAN = _define("less_than", _comparing)
-LESS_EQUAL = _define("less_equal", _comparing)
+EQUAL = define("equal", _comparing)
+NOT_EQUAL = define("not_equal", _comparing)
+LESS_THAN = define("less_than", _comparing)
+LESS_EQUAL = define("less_equal", _comparing)
 
-COPY = _define("copy", _same_type, _passed_on, saves="nothing")
-CAST = _define(
+COPY = define("copy", same_type, _passed_on, saves="nothing")
+CAST = define(
     "cast",
     lambda x, *, dtype: Spec(x.shape, dtype),
     lambda c, g: cast(g, c.input_specs[0].dtype),
     saves="nothing",
 )
-NEG = _define("neg", _arithmetic, _negated, saves="nothing")
-ABS = _define("abs", _arithmetic, lambda c, g: where(c.input(0) > 0, g, where(c.input(0) < 0, -g, 0)))
-POW = _define("pow", _floating, _power_gradient)
-SQRT = _define("sqrt", _floating, lambda c, g: g * 0.5 / c.output(), saves="outputs")
-EXP = _define("exp", _floating, lambda c, g: g * c.output(), saves="outputs")
-LOG = _define("log", _floating, lambda c, g: g / c.input(0))
-TANH = _define("tanh", _floating, lambda c, g: g * (1 - square(c.output())), saves="outputs")
-SIGMOID = _define(
-    "sigmoid",
-    _floating,
-    lambda c, g: g * c.output() * (1 - c.output()),
-    saves="outputs",
-    decomposition=lambda x: 1 / (1 + exp(-x)),
-)
-RELU = _define(
-    "relu",
-    _floating,
-    lambda c, g: where(c.output() > 0, g, 0),
-    saves="outputs",
-    decomposition=lambda x: maximum(x, 0),
-)
+NEG = define("neg", arithmetic, _negated, saves="nothing")
+ABS = define("abs", arithmetic, lambda c, g: where(c.input(0) > 0, g, where(c.input(0) < 0, -g, 0)))
+SQUARE = define("square", arithmetic, lambda c, g: g * (c.input(0) * 2), decomposition=lambda x: x * x)
+FLOOR_DIVIDE = define("floor_divide", arithmetic)
+REMAINDER = define("remainder", arithmetic, _passed_on, lambda c, g: -g * (c.input(0) // c.input(1)))
 
 
+@named
 def add(x: Operand, y: Operand) -> Tensor:
-    """`x + y`."""
-    return ADD(*operands(x, y))
+    """`x + y`. For bools, either."""
+    x, y = operands(x, y)
+    return WHERE(x, x, y) if x._storage.spec.dtype is bool_ else ADD(x, y)
 
 
+@named
 def subtract(x: Operand, y: Operand) -> Tensor:
     """`x - y`."""
     return SUBTRACT(*operands(x, y))
 
 
+@named
 def multiply(x: Operand, y: Operand) -> Tensor:
-    """`x * y`."""
-    return MULTIPLY(*operands(x, y))
+    """`x * y`. For bools, both."""
+    x, y = operands(x, y)
+    return WHERE(x, y, x) if x._storage.spec.dtype is bool_ else MULTIPLY(x, y)
 
 
+@named
 def divide(x: Operand, y: Operand) -> Tensor:
     """`x / y`. Integers are divided as float32."""
     x, y = operands(x, y)
-    return DIVIDE(x, y) if x.dtype.kind == "f" else DIVIDE(cast(x, float32), cast(y, float32))
+    return DIVIDE(x, y) if is_float(x.dtype) else DIVIDE(cast(x, float32), cast(y, float32))
 
 
+@named
 def maximum(x: Operand, y: Operand) -> Tensor:
     """The larger of each pair, or NaN if either is. A tie splits the gradient."""
     return MAXIMUM(*operands(x, y))
 
 
+@named
 def minimum(x: Operand, y: Operand) -> Tensor:
     """The smaller of each pair, or NaN if either is. A tie splits the gradient."""
     return MINIMUM(*operands(x, y))
 
 
-def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
-    """`x` where `condition` holds, and `y` elsewhere."""
+@named
+def where(condition: Tensor, x: Operand | None = None, y: Operand | None = None) -> Tensor:
+    """`x` where `condition` holds, and `y` elsewhere. With neither, `nonzero(condition, as_tuple=True)`."""
+    if x is None or y is None:
+        if x is not y:
+            raise ValueError("where needs both x and y, or neither")
+        positions: Any = condition.nonzero(as_tuple=True)
+        return positions  # type: ignore[no-any-return]
     if not isinstance(x, tensors.Tensor) and not isinstance(y, tensors.Tensor):
         x = to_tensor(x)
     return WHERE(condition, *operands(x, y))
 
 
+@named
 def equal(x: Operand, y: Operand) -> Tensor:
     """`x == y`."""
     return EQUAL(*operands(x, y))
 
 
+@named
 def not_equal(x: Operand, y: Operand) -> Tensor:
     """`x != y`."""
     return NOT_EQUAL(*operands(x, y))
 
 
+@named
 def less_than(x: Operand, y: Operand) -> Tensor:
     """`x < y`."""
     return LESS_THAN(*operands(x, y))
 
 
+@named
 def less_equal(x: Operand, y: Operand) -> Tensor:
     """`x <= y`."""
     return LESS_EQUAL(*operands(x, y))
 
 
+@named
 def greater_than(x: Operand, y: Operand) -> Tensor:
     """`x > y`."""
     return less_than(y, x)
 
 
+@named
 def greater_equal(x: Operand, y: Operand) -> Tensor:
     """`x >= y`."""
     return less_equal(y, x)
 
 
+@named
 def clone(x: Tensor) -> Tensor:
     """A copy that gradients flow through."""
     return COPY(x)
@@ -259,45 +270,31 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return x if x.dtype == wanted else CAST(x, dtype=wanted)
 
 
+@named
 def neg(x: Tensor) -> Tensor:
     """`-x`."""
     return NEG(x)
 
 
+@named
 def abs(x: Tensor) -> Tensor:
     """The absolute value. Its gradient at zero is zero."""
     return ABS(x)
 
 
+@named
 def square(x: Tensor) -> Tensor:
     """`x * x`."""
-    return MULTIPLY(x, x)
+    return SQUARE(x)
 
 
-def pow(x: Tensor, y: float) -> Tensor:
-    """`x` to the power of the number `y`."""
-    if not isinstance(y, int | float | np.number):
-        raise TypeError(f"the exponent must be a number, not {type(y).__name__}; use exp(y * log(x))")
-    if y == 2:
-        return square(x)
-    return POW(x, exponent=float(y))
+@named
+def floor_divide(x: Operand, y: Operand) -> Tensor:
+    """`x // y`, rounded down."""
+    return FLOOR_DIVIDE(*[one.detach() for one in operands(x, y)])
 
 
-def sqrt(x: Tensor) -> Tensor:
-    """The square root."""
-    return SQRT(x)
-
-
-def exp(x: Tensor) -> Tensor:
-    """e to the power of `x`."""
-    return EXP(x)
-
-
-def log(x: Tensor) -> Tensor:
-    """The natural logarithm."""
-    return LOG(x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    """The hyperbolic tangent."""
-    return TANH(x)
+@named
+def remainder(x: Operand, y: Operand) -> Tensor:
+    """`x % y`, with the sign of `y`."""
+    return REMAINDER(*operands(x, y))

@@ -1,4 +1,4 @@
-"""In-place edits. Each gives a tensor a new array and a new version; no array is written to."""
+"""In-place edits. Each gives a tensor a new version and, but for `assign_rows`, a new array."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from typing import TYPE_CHECKING
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.op import Op
-from oarlock._kernel.ops.creation import to_tensor, zeros_like
+from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.ops.elementwise import where
+from oarlock._kernel.ops.gathering import GATHER, SCATTER
+from oarlock._kernel.plugins.backends import Device, open_device
 from oarlock._kernel.shapes import Spec, same_spec
-from oarlock._kernel.state import thread
-from oarlock._kernel.static.modes import recording_program
+from oarlock._kernel.state import overriding, thread
+from oarlock._kernel.static.modes import eager_mode, recording_program
 from oarlock._kernel.static.scope import real_storage
+from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
 
-    from oarlock._kernel.ops.elementwise import Operand
     from oarlock._kernel.tensor import Tensor
+    from oarlock_hookspecs import Array
 
 
 def _assignable(target: Spec, source: Spec) -> list[Spec]:
@@ -26,20 +31,30 @@ def _assignable(target: Spec, source: Spec) -> list[Spec]:
     return []
 
 
+def _rows_assignable(target: Spec, values: Spec, rows: Spec) -> list[Spec]:
+    SCATTER.infer(target, values, rows, axis=0, wraps=False)
+    return []
+
+
+# These two write to a scope's variable. No other op has an effect.
 ASSIGN = Op("assign", _assignable, traits={"elementwise"})
-"""`assign(variable, value)` writes to a scope's variable. It is the only op with an effect."""
+ASSIGN_ROWS = Op("assign_rows", _rows_assignable)
 
 
 def set_value(self: Tensor, value: object) -> None:
     """Replace the values, outside autograd. A Program's parameter is set in the current scope, at once."""
-    if isinstance(value, tensors.Tensor) and value._storage.value is not None and recording_program():
-        _overwrite(self, value.detach())
+    symbolic = isinstance(value, tensors.Tensor) and value._storage.value is not None
+    if recording_program() is not None and (symbolic or thread.trace is not None):
+        source = value if isinstance(value, tensors.Tensor) else _as_given(value, self)
+        with overriding(thread, grad_enabled=False):
+            edit(self, lambda _: source.detach())
         return
-    storage = real_storage(self._storage)
-    keeps_dtype = hasattr(value, "dtype")
-    source = to_tensor(value, None if keeps_dtype else self.dtype, storage.device)
-    _assignable(storage.spec, source.spec)
-    storage.replace(source._storage.array)
+    with eager_mode(), overriding(thread, grad_enabled=False, condition=None):
+        edit(self, lambda _: _as_given(value, self))
+
+
+def _as_given(value: object, target: Tensor) -> Tensor:
+    return to_tensor(value, None if hasattr(value, "dtype") else target.dtype, target.place)
 
 
 def assign(x: object, output: Tensor | None = None) -> Tensor:
@@ -48,72 +63,105 @@ def assign(x: object, output: Tensor | None = None) -> Tensor:
     if output is None:
         return source.clone()
     # A clone has a place in the graph of its own, so that the hooks of the two stay apart.
-    return _edit(output, lambda _: source.clone() if thread.grad_enabled else source.detach())
+    return edit(output, lambda _: source.clone() if thread.grad_enabled else source.detach())
 
 
-def add_(self: Tensor, y: Operand) -> Tensor:
-    """Add `y` in place."""
-    return _edit(self, lambda x: x + (x if y is self else y))
+def assign_rows(variable: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`variable[rows] = values` outside autograd, at a cost that follows the rows and not the variable."""
+    variable, values = variable.detach(), values.detach()
+    with overriding(thread, converter=None):
+        if thread.condition is not None:
+            values = where(thread.condition, values, GATHER(variable, rows, axis=0, wraps=False))
+        if recording_program() is not None:
+            ASSIGN_ROWS.apply(variable, values, rows)
+            variable._storage.version += 1
+            return
+    storages = [real_storage(tensor._storage) for tensor in (variable, values, rows)]
+    _rows_assignable(*(storage.spec for storage in storages))
+    write_rows(storages[0], open_device(storages[0].device), storages[1].array, storages[2].array)
 
 
-def subtract_(self: Tensor, y: Operand) -> Tensor:
-    """Subtract `y` in place."""
-    return _edit(self, lambda x: x - (x if y is self else y))
+def write_rows(storage: Storage, device: Device, values: Array, rows: Array) -> None:
+    """Overwrite the array itself where the backend can, after a copy if anyone else has it."""
+    kernel = device.kernels.get("assign_rows")
+    if kernel is None:
+        storage.replace(device.kernels["scatter"](storage.array, values, rows, axis=0, wraps=False))
+        return
+    if not storage.exclusive:
+        storage.array, storage.exclusive = device.kernels["copy"](storage.array), True
+    kernel(storage.array, values, rows)
+    storage.version += 1
 
 
-def multiply_(self: Tensor, y: Operand) -> Tensor:
-    """Multiply by `y` in place."""
-    return _edit(self, lambda x: x * (x if y is self else y))
+def only_if(condition: Tensor) -> AbstractContextManager[None]:
+    """Make a block's in-place edits change nothing unless `condition`, one bool, holds. Programs can too."""
+    outer = thread.condition
+    return overriding(thread, condition=condition if outer is None else outer & condition)
 
 
-def scale_(self: Tensor, scale: float = 1.0, bias: float = 0.0) -> Tensor:
-    """Multiply by `scale` and add `bias`, in place."""
-    return _edit(self, lambda x: x * scale + bias if bias else x * scale)
+def edit(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+    """Give `target` the values, and the place in the graph, of `compute(target as it was)`."""
+    view = target._view
+    if view is None:
+        return _edit_alone(target, compute)
+    if thread.grad_enabled:
+        _require_editable(view.base)
+    stale = view.version != view.base._storage.version
+    _edit_alone(target, lambda old: compute(view.take(view.base) if stale else old))
+    edit(view.base, lambda base: view.put(base, target))
+    view.version = view.base._storage.version
+    return target
 
 
-def zero_(self: Tensor) -> Tensor:
-    """Fill with zeros."""
-    return _edit(self, zeros_like)
-
-
-def _is_variable(tensor: Tensor) -> bool:
-    """Whether a Program keeps `tensor` from run to run."""
-    value = tensor._storage.value
-    return value is None or value.kind == "state"
-
-
-def _edit(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    if thread.grad_enabled and target.is_leaf and not target.stop_gradient:
+def _require_editable(target: Tensor) -> None:
+    if target.is_leaf and not target.stop_gradient:
         raise RuntimeError(
             f"{target.name} is a leaf that needs a gradient, so it cannot be edited in place; "
             "do it under oarlock.no_grad(), or use set_value"
         )
-    recorded_variable = recording_program() is not None and _is_variable(target)
+    if target._view is not None:
+        _require_editable(target._view.base)
+
+
+def _edit_alone(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+    if thread.grad_enabled:
+        _require_editable(target)
+    program = recording_program()
+    if program is not None and target._storage.literal_of == program._id:
+        target._storage = target.detach().clone()._storage  # it starts afresh on every run
+    value = target._storage.value
+    recorded_variable = program is not None and (value is None or value.kind == "state")
     before = target
     if thread.grad_enabled and not recorded_variable:  # the op's gradient may need the old values
+        target._storage.exclusive = False
         before = tensors.Tensor._wrap(copy.copy(target._storage))
         before._origin, before.stop_gradient = target._origin, target.stop_gradient
-    result = compute(before)
-    if recorded_variable and not result.stop_gradient:
-        raise RuntimeError(
-            f"a Program cannot differentiate through its variable {target.name}; detach() what it is given"
-        )
-    _overwrite(target, result)
+    with overriding(thread, converter=None):  # an edit keeps the dtype
+        result = compute(before)
+        if thread.condition is not None:
+            result = where(thread.condition, result, before)
+        if recorded_variable and not result.stop_gradient and thread.grad_enabled:
+            raise RuntimeError(
+                f"a Program cannot differentiate through its variable {target.name}; detach() what it is given"
+            )
+        _overwrite(target, result, recorded_variable)
     if thread.grad_enabled and (not result.stop_gradient or not target.is_leaf):
         target._origin, target.stop_gradient = result._origin, result.stop_gradient
     return target
 
 
-def _overwrite(target: Tensor, source: Tensor) -> None:
+def _overwrite(target: Tensor, source: Tensor, recorded_variable: bool) -> None:
     storage = target._storage
     if recording_program() is None:
         storage, new = real_storage(storage), real_storage(source._storage)
         _assignable(storage.spec, new.spec)
         storage.replace(new.share())
         return
-    if _is_variable(target):
+    if recorded_variable:
         ASSIGN.apply(target.detach(), source.detach())
     else:
-        _assignable(storage.spec, source.spec)
-        storage.value = source.detach().clone()._storage.value
+        if source.spec != storage.spec:  # free sizes that are written differently may still be equal
+            with overriding(thread, requirements=[]):
+                _assignable(storage.spec, source.spec)
+        storage.value = source.detach().broadcast_to(storage.spec.shape)._storage.value
     storage.version += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from oarlock._kernel.arguments import named
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.elementwise import operands, unbroadcast
 from oarlock._kernel.ops.movement import flatten, squeeze, unsqueeze
@@ -60,6 +61,7 @@ LINEAR = built_in(
 )
 
 
+@named
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     """The matrix product over the last two axes, broadcasting the others. Vectors are taken as NumPy does."""
     x, y = operands(x, y)

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections import Counter
+from typing import TYPE_CHECKING, Any
 
+from oarlock._kernel.arguments import named
+from oarlock._kernel.dims import Size, divide_sizes
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.elementwise import unbroadcast
+from oarlock._kernel.ops.views import as_view
 from oarlock._kernel.shapes import (
-    Dim,
     Shape,
-    Size,
     Spec,
+    as_axes,
     as_axis,
     as_shape,
+    as_sizes,
     broadcast_shapes,
-    divide_sizes,
     element_count,
+    is_several,
     same_size,
 )
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from oarlock._kernel.autograd.graph import GradientContext
     from oarlock._kernel.tensor import Tensor
 
@@ -50,8 +54,11 @@ def _reshape_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
 
 
 def _transpose_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
-    order = context.attributes["order"]
-    return [transpose(grad, [order.index(axis) for axis in range(len(order))])]
+    return [_transposed_back(grad, context.attributes["order"])]
+
+
+def _transposed_back(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return TRANSPOSE(x, order=tuple(order.index(axis) for axis in range(len(order))))
 
 
 def _broadcast_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
@@ -65,58 +72,72 @@ BROADCAST_TO = built_in(
 )
 
 
-def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
+def _reshaped_view(x: Tensor, shape: Shape) -> Tensor:
+    return as_view(
+        x, lambda base: RESHAPE(base, shape=shape), lambda base, view: RESHAPE(view, shape=base.spec.shape)
+    )
+
+
+@named
+def reshape(x: Tensor, shape: Any, *more: Size) -> Tensor:
     """The same elements in another shape. One size may be -1 (the rest), and a 0 keeps that axis's size."""
     old = x.spec.shape
-    sizes = [size if isinstance(size, Dim) else operator.index(size) for size in shape]
-    sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(sizes)]
+    sizes = [
+        old[axis] if size == 0 and axis < len(old) else size
+        for axis, size in enumerate(as_sizes(shape) + as_sizes(more))
+    ]
     if sizes.count(-1) == 1:
-        rest = divide_sizes(element_count(old), element_count(size for size in sizes if size != -1))
+        # Sizes on both sides cancel first, which also serves empty tensors and sums of free sizes.
+        had, given = Counter(old), Counter(size for size in sizes if size != -1)
+        rest = divide_sizes(element_count((had - given).elements()), element_count((given - had).elements()))
         if rest is None:
-            free = any(isinstance(size, Dim) for size in sizes)
-            remedy = "; if two free sizes are one, declare both by one name, such as 'batch'" if free else ""
-            raise ValueError(f"cannot reshape {list(old)} to {sizes}: no size fits the -1{remedy}")
+            raise ValueError(f"cannot reshape {list(old)} to {sizes}: no size fits the -1")
         sizes[sizes.index(-1)] = rest
-    return RESHAPE(x, shape=as_shape(sizes))
+    return _reshaped_view(x, as_shape(sizes))
 
 
+@named
 def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1) -> Tensor:
     """Merge the axes from `start_axis` to `stop_axis` into one."""
     old = x.spec.shape or (1,)
     start, stop = as_axis(start_axis, len(old)), as_axis(stop_axis, len(old)) + 1
     if start >= stop:
         raise ValueError(f"start_axis {start_axis} comes after stop_axis {stop_axis}")
-    return RESHAPE(x, shape=(*old[:start], element_count(old[start:stop]), *old[stop:]))
+    return _reshaped_view(x, (*old[:start], element_count(old[start:stop]), *old[stop:]))
 
 
-def unsqueeze(x: Tensor, axis: int | Iterable[int]) -> Tensor:
+@named
+def unsqueeze(x: Tensor, axis: Any) -> Tensor:
     """Insert axes of size 1, one after another."""
-    sizes = x.shape
-    for one in axis if isinstance(axis, Iterable) else [axis]:
+    sizes = list(x.spec.shape)
+    for one in axis if is_several(axis) else [axis]:
         sizes.insert(as_axis(one, len(sizes) + 1), 1)
-    return RESHAPE(x, shape=tuple(sizes))
+    return _reshaped_view(x, tuple(sizes))
 
 
+@named
 def squeeze(x: Tensor, axis: int | Iterable[int] | None = None) -> Tensor:
     """Drop those of the given axes that have size 1; all such axes by default."""
     axes = as_axes(axis, x.ndim)
-    return RESHAPE(x, shape=tuple(size for one, size in enumerate(x.shape) if size != 1 or one not in axes))
+    return _reshaped_view(
+        x, tuple(size for one, size in enumerate(x.spec.shape) if size != 1 or one not in axes)
+    )
 
 
+@named
 def transpose(x: Tensor, perm: Iterable[int]) -> Tensor:
     """The axes in the order `perm`."""
-    return TRANSPOSE(x, order=tuple(as_axis(axis, x.ndim) for axis in perm))
+    order = tuple(as_axis(axis, x.ndim) for axis in perm)
+    return as_view(
+        x, lambda base: TRANSPOSE(base, order=order), lambda base, view: _transposed_back(view, order)
+    )
 
 
+@named
 def broadcast_to(x: Tensor, shape: Iterable[Size]) -> Tensor:
-    """Repeat `x` along new axes and those of size 1."""
-    return BROADCAST_TO(x, shape=as_shape(shape))
-
-
-def as_axes(axis: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
-    """Sorted axes counted from the front. As in Paddle, `None` and `[]` both mean all of them."""
-    given = [] if axis is None else list(axis) if isinstance(axis, Iterable) else [axis]
-    axes = sorted(as_axis(one, rank) for one in given)
-    if len(set(axes)) != len(axes):
-        raise ValueError(f"axis {given} names an axis twice")
-    return tuple(axes or range(rank))
+    """Repeat `x` along new axes and those of size 1. A -1 keeps that axis's size."""
+    sizes, old = as_sizes(shape), x.spec.shape
+    if -1 in sizes:
+        added = len(sizes) - len(old)
+        sizes = tuple(old[a - added] if size == -1 and a >= added else size for a, size in enumerate(sizes))
+    return BROADCAST_TO(x, shape=as_shape(sizes))

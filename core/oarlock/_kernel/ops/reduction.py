@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from oarlock._kernel.dtypes import DTypeLike, int64
+from oarlock._kernel.arguments import named
+from oarlock._kernel.dtypes import DTypeLike, int64, is_float
 from oarlock._kernel.op import Op, built_in
-from oarlock._kernel.ops.elementwise import cast, exp, log, where
-from oarlock._kernel.ops.movement import RESHAPE, as_axes
-from oarlock._kernel.shapes import Spec, as_axis, element_count
+from oarlock._kernel.ops.elementwise import cast, where
+from oarlock._kernel.ops.maths import exp, log
+from oarlock._kernel.ops.movement import RESHAPE
+from oarlock._kernel.ops.slicing import flip
+from oarlock._kernel.shapes import Spec, as_axes, as_axis, element_count
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -25,7 +28,7 @@ def _reduced(x: Spec, *, axes: tuple[int, ...], keepdim: bool) -> Spec:
 
 
 def _averaged(x: Spec, *, axes: tuple[int, ...], keepdim: bool) -> Spec:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         raise TypeError(f"mean needs floating-point numbers, not {x.dtype}; use .astype('float32')")
     return _reduced(x, axes=axes, keepdim=keepdim)
 
@@ -35,7 +38,7 @@ def _position(x: Spec, *, axis: int, keepdim: bool) -> Spec:
 
 
 def _normalised(x: Spec, *, axis: int) -> Spec:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         raise TypeError(f"softmax needs floating-point numbers, not {x.dtype}; use .astype('float32')")
     as_axis(axis, len(x.shape))
     return x
@@ -73,8 +76,32 @@ def _log_softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor
     return [grad - exp(context.output()) * sum(grad, context.attributes["axis"], keepdim=True)]
 
 
+def _accumulated(x: Spec, *, axis: int) -> Spec:
+    as_axis(axis, len(x.shape))
+    return x
+
+
+def _summed_from_the_end(x: Tensor, axis: int) -> Tensor:
+    return flip(CUMSUM(flip(x, axis), axis=axis), axis)
+
+
+def _cumsum_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    return [_summed_from_the_end(grad, context.attributes["axis"])]
+
+
+def _cumprod_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    """Never divides by zero: the first zero is left out of the products, and later inputs get nothing."""
+    x, axis = context.input(0), context.attributes["axis"]
+    zero = x == 0
+    first_zero = zero & (CUMSUM(cast(zero, int64), axis=axis) == 1)
+    at_zero = _summed_from_the_end(grad * CUMPROD(where(first_zero, 1, x), axis=axis), axis)
+    return [
+        where(first_zero, at_zero, _summed_from_the_end(grad * context.output(), axis) / where(zero, 1, x))
+    ]
+
+
 def _mean_parts(x: Tensor, *, axes: tuple[int, ...], keepdim: bool) -> Tensor:
-    return SUM(x, axes=axes, keepdim=keepdim) / element_count(x.shape[axis] for axis in axes)
+    return SUM(x, axes=axes, keepdim=keepdim) / element_count(x.spec.shape[axis] for axis in axes)
 
 
 def _softmax_parts(x: Tensor, *, axis: int) -> Tensor:
@@ -90,6 +117,8 @@ def _log_softmax_parts(x: Tensor, *, axis: int) -> Tensor:
 SUM = built_in(Op("sum", _reduced, _sum_gradient, saves="nothing"))
 MAX = built_in(Op("max", _reduced, _max_gradient, saves="both"))
 ARGMAX = built_in(Op("argmax", _position))
+CUMSUM = built_in(Op("cumsum", _accumulated, _cumsum_gradient, saves="nothing"))
+CUMPROD = built_in(Op("cumprod", _accumulated, _cumprod_gradient, saves="both"))
 MEAN = built_in(Op("mean", _averaged, _mean_gradient, saves="nothing", decomposition=_mean_parts))
 SOFTMAX = built_in(
     Op("softmax", _normalised, _softmax_gradient, saves="outputs", decomposition=_softmax_parts)
@@ -99,27 +128,45 @@ LOG_SOFTMAX = built_in(
 )
 
 
+@named
 def sum(
     x: Tensor, axis: int | Iterable[int] | None = None, dtype: DTypeLike | None = None, keepdim: bool = False
 ) -> Tensor:
     """The sum along `axis`; of everything by default. Booleans and integers are summed as int64."""
-    if dtype is not None or x.dtype.kind != "f":
+    if dtype is not None or not is_float(x.dtype):
         x = cast(x, int64 if dtype is None else dtype)
     return SUM(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
 
 
+@named
 def mean(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = False) -> Tensor:
     """The mean along `axis`; of everything by default."""
     return MEAN(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
 
 
+@named
 def max(x: Tensor, axis: int | Iterable[int] | None = None, keepdim: bool = False) -> Tensor:
     """The largest element along `axis`. Ties share the gradient evenly."""
     return MAX(x, axes=as_axes(axis, x.ndim), keepdim=bool(keepdim))
 
 
-def argmax(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
+@named
+def argmax(x: Tensor, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64") -> Tensor:
     """The first position of the largest element along `axis`; in the flattened tensor by default."""
-    if axis is None:
-        return ARGMAX(x.flatten(), axis=0, keepdim=False).reshape([1] * x.ndim if keepdim else [])
-    return ARGMAX(x, axis=as_axis(axis, x.ndim), keepdim=bool(keepdim))
+    if axis is None or not x.ndim:
+        return argmax(x.flatten(), 0, False, dtype).reshape([1] * x.ndim if keepdim else [])
+    return cast(ARGMAX(x, axis=as_axis(axis, x.ndim), keepdim=bool(keepdim)), dtype)
+
+
+@named
+def cumsum(x: Tensor, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """The running sum along `axis`; through the flattened tensor by default."""
+    if dtype is not None or not is_float(x.dtype):
+        x = cast(x, int64 if dtype is None else dtype)
+    return CUMSUM(x.flatten(), axis=0) if axis is None else CUMSUM(x, axis=as_axis(axis, x.ndim))
+
+
+@named
+def cumprod(x: Tensor, dim: int | None = None) -> Tensor:
+    """The running product along `dim`; through the flattened tensor by default."""
+    return CUMPROD(x.flatten(), axis=0) if dim is None else CUMPROD(x, axis=as_axis(dim, x.ndim))

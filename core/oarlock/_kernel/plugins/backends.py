@@ -98,3 +98,8 @@ def set_device(device: Place | str) -> Place:
 def get_device() -> str:
     """The name of the device where new tensors are made."""
     return process.device
+
+
+def is_compiled_with_cuda() -> bool:
+    """Whether a plugin offers the device "gpu"."""
+    return "gpu" in merge_offers("oarlock_backends", "device", named_by="device")

@@ -54,7 +54,15 @@ def hooks_running(scope: Scope, leaves: Iterable[Tensor], feeds: dict[str, Stora
     """Around a run with callbacks: ops are eager, and the program's leaves show this run's values."""
     gradients = dict.fromkeys(map(id, leaves))
     with (
-        overriding(thread, records=False, scope=scope, live_gradients=gradients, live_feeds=feeds),
+        overriding(
+            thread,
+            records=False,
+            trace=None,
+            converter=None,
+            scope=scope,
+            live_gradients=gradients,
+            live_feeds=feeds,
+        ),
         backward_in_progress(),
     ):
         yield

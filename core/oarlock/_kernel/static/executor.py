@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.state import process, thread
-from oarlock._kernel.static.feeds import require_mapping
+from oarlock._kernel.static.feeds import as_mapping
 from oarlock._kernel.static.modes import default_main_program
 from oarlock._kernel.static.plan import Plan
 from oarlock._kernel.static.program import Program, Value
@@ -35,7 +35,7 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-def _revision(program: Program) -> Hashable:
+def revision(program: Program) -> Hashable:
     """Everything, beside feeds and fetches, that would make a plan of `program` stale."""
     if program._leaves is None:
         return program._id, program._edits, process.plugin_stamp
@@ -67,6 +67,7 @@ class Executor:
         scope: Scope | None = None,
         return_numpy: bool = True,
         use_program_cache: bool = False,
+        use_prune: bool = False,
     ) -> list[Any]:
         """Run a program, its updates included, and return what `fetch_list` names, in order.
 
@@ -77,11 +78,12 @@ class Executor:
             scope: Where the variables are; `global_scope()` by default.
             return_numpy: Whether to return arrays or tensors. Either way they are the caller's to keep.
             use_program_cache: Has no effect, as plans are always cached.
+            use_prune: Must be false. To leave the updates out, run `program.clone(for_test=True)`.
         """
-        if feed is None:
-            feed = {}
-        elif type(feed) is not dict:
-            require_mapping(feed)
+        if use_prune:
+            raise ValueError("use_prune is not supported; to leave the updates out, run clone(for_test=True)")
+        if type(feed) is not dict:
+            feed = as_mapping(feed)
         program = _as_program(program)
         plan = self._plan(program, frozenset(feed), _fetched_values(program, fetch_list))
         return plan.run(feed, _as_scope(scope), return_numpy)
@@ -109,7 +111,7 @@ class Executor:
     def _plan(self, program: Program, feed_names: frozenset[str], fetches: tuple[Value, ...]) -> Plan:
         if self._closed:
             raise RuntimeError("this Executor has been closed; make a new one")
-        key = (_revision(program), feed_names, fetches)
+        key = (revision(program), feed_names, fetches)
         with self._lock:
             plan = self._plans.get(key)
             if plan is not None:
@@ -134,11 +136,11 @@ class PreparedProgram:
     ) -> None:
         self._executor = executor
         self._request = (program, feed_names, fetches)
-        self._prepared = (_revision(program), executor._plan(*self._request))
+        self._prepared = (revision(program), executor._plan(*self._request))
 
     def _current(self) -> Plan:
-        revision, plan = self._prepared
-        if revision != (now := _revision(self._request[0])) or self._executor._closed:
+        prepared_at, plan = self._prepared
+        if prepared_at != (now := revision(self._request[0])) or self._executor._closed:
             plan = self._executor._plan(*self._request)
             self._prepared = (now, plan)
         return plan
@@ -147,10 +149,8 @@ class PreparedProgram:
         self, feed: Mapping[str, Any] | None = None, *, scope: Scope | None = None, return_numpy: bool = True
     ) -> list[Any]:
         """Run, as `Executor.run` would."""
-        if feed is None:
-            feed = {}
-        elif type(feed) is not dict:
-            require_mapping(feed)
+        if type(feed) is not dict:
+            feed = as_mapping(feed)
         return self._current().run(feed, _as_scope(scope), return_numpy)
 
     def steps(self) -> list[PlanLine]:
@@ -208,3 +208,10 @@ def _require_computed(program: Program, fetches: Sequence[Value]) -> None:
                 f"fetch {value.name!r} is part of the backward pass or the update, which "
                 "clone(for_test=True) left out; fetch it from the training program"
             )
+    for node in program._nodes:
+        for value in node.inputs:
+            if value.kind == "result" and value not in computed:
+                raise ValueError(
+                    f"{node.op.name} at {node.origin} needs {value.name}, which clone(for_test=True) left out; "
+                    "record it in the training program, or record the model again after eval()"
+                )

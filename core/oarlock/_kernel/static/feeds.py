@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock._kernel.shapes import Dim, resolve, symbols_in
+from oarlock._kernel.dims import Dim
+from oarlock._kernel.dtypes import is_float, is_real
+from oarlock._kernel.shapes import resolve, symbols_in
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.tensor import Tensor
 
@@ -47,9 +49,13 @@ def fed_values(
     return fed
 
 
-def require_mapping(feed: object) -> None:
-    if not isinstance(feed, Mapping):
+def as_mapping(feed: object) -> Mapping[str, Any]:
+    """A DataLoader gives a list with one dict for each device, as Paddle's does."""
+    if isinstance(feed, list) and len(feed) == 1 and isinstance(feed[0], Mapping):
+        return feed[0]
+    if not (feed is None or isinstance(feed, Mapping)):
         raise TypeError(f"feed must be a dict from names to arrays, not {type(feed).__name__}")
+    return feed or {}
 
 
 def as_feed(value: Value, given: object, backend: Backend) -> tuple[Array, tuple[Any, ...]]:
@@ -75,17 +81,17 @@ def _from_python(value: Value, given: object) -> NDArray[Any]:
         array = np.asarray(given)
     except ValueError as error:
         raise ValueError(f"feed {value.name!r} is not rectangular, but {_expectation(value)}") from error
-    if array.dtype.kind not in "biuf":
+    if not is_real(array.dtype):
         raise TypeError(f"feed {value.name!r} is {type(given).__name__}, not numbers; {_expectation(value)}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-    return converted if dtype.kind == "f" or np.array_equal(converted, array) else array
+    return converted if is_float(dtype) or np.array_equal(converted, array) else array
 
 
 def bind_sizes(
-    feeds: Sequence[Value], shapes: Sequence[tuple[int, ...]], nodes: Iterable[Node]
-) -> dict[str, int]:
-    """The size of each symbol, once `shapes` are known to suit the feeds and the ops that use them."""
+    feeds: Sequence[Value], shapes: Sequence[tuple[int, ...]]
+) -> tuple[dict[str, int], dict[str, str]]:
+    """The size of each symbol, and where it comes from, once `shapes` are known to suit the feeds."""
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
     for value, shape in zip(feeds, shapes, strict=True):
@@ -95,19 +101,33 @@ def bind_sizes(
         if len(shape) != len(declared) or any(isinstance(want, int) and want != got for want, got in pairs):
             raise ValueError(f"{fed}, but {_expectation(value)}")
         for axis, (want, got) in enumerate(pairs):
-            if isinstance(want, Dim):
-                (symbol,) = want.symbols
+            if isinstance(want, Dim) and (symbol := want.name) is not None:
                 if sizes.setdefault(symbol, got) != got:
                     raise ValueError(f"{fed}, but axis {axis} is {symbol!r}, and {sources[symbol]}")
                 sources.setdefault(symbol, f"{fed} ({got} on axis {axis})")
+    return sizes, sources
 
+
+def check_requirements(nodes: Iterable[Node], sizes: Mapping[str, int], sources: Mapping[str, str]) -> None:
+    """Refuse sizes that an op cannot take. What needs a size that is not known yet is left for later."""
     for node in nodes:
-        for pair in node.requirements:
-            first, second = resolve(pair, sizes)
+        for *pair, problem in node.requirements:
+            symbols = list(symbols_in(tuple(pair)))
+            if not all(symbol in sizes for symbol in symbols):
+                continue
+            first, second = resolve(tuple(pair), sizes)
             if first != second:
-                fed = " and ".join(dict.fromkeys(sources[symbol] for symbol in symbols_in(pair)))
-                raise ValueError(
-                    f"{fed}, but {node.op.name} at {node.origin} needs the sizes {first} and {second} to be "
-                    "equal. A size declared as None never broadcasts; declare it as 1 for that"
+                known = (
+                    sources.get(symbol, f"the data makes {symbol} {sizes[symbol]}") for symbol in symbols
                 )
-    return sizes
+                fault = (
+                    f"fails: {problem}"
+                    if problem
+                    else (
+                        f"needs the sizes {first} and {second} to be equal. "
+                        "A size declared as None never broadcasts; declare it as 1 for that"
+                    )
+                )
+                raise ValueError(
+                    f"{' and '.join(dict.fromkeys(known))}, but {node.op.name} at {node.origin} {fault}"
+                )

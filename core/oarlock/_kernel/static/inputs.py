@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from oarlock._kernel.arguments import require_choice
+from oarlock._kernel.dims import Dim, Size, as_size
 from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype
-from oarlock._kernel.shapes import Dim, Size, Spec
+from oarlock._kernel.shapes import Spec
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.static.program import Value, user_line
 from oarlock._kernel.tensor import Tensor
@@ -29,7 +31,7 @@ def _as_dtype(dtype: DTypeLike) -> DType:
 
 @attrs.frozen
 class InputSpec:
-    """An input of a model to be saved. Its shape is written as for `data`."""
+    """An input of a function to be traced. Its shape is written as for `data`."""
 
     shape: tuple[DeclaredSize, ...] = attrs.field(converter=_as_tuple)
     dtype: DType = attrs.field(default="float32", converter=_as_dtype)
@@ -41,8 +43,11 @@ class InputSpec:
         return cls(tensor.shape, tensor.dtype, name)
 
 
-def data(name: str, shape: Iterable[DeclaredSize], dtype: DTypeLike | None = None) -> Tensor:
+def data(
+    name: str, shape: Iterable[DeclaredSize], dtype: DTypeLike | None = None, lod_level: int = 0
+) -> Tensor:
     """Declare a feed. A size of `None` or -1 is free; a string is a free size that other feeds can share."""
+    require_choice("lod_level", lod_level, 0)
     program = recording_program()
     if program is None:
         raise RuntimeError(
@@ -56,12 +61,12 @@ def data(name: str, shape: Iterable[DeclaredSize], dtype: DTypeLike | None = Non
 
 
 def _declared_size(name: str, axis: int, size: DeclaredSize) -> Size:
-    if isinstance(size, Dim) and size == Dim(size.symbols[:1]):
-        return size
+    if isinstance(size, Dim) and size.name is not None:
+        return as_size(size)
     if isinstance(size, str):
-        return Dim((size,))
-    if size is None or size == -1 or isinstance(size, Dim):
-        return Dim((f"{name}.{axis}",))
+        return Dim.symbol(size)
+    if size is None or isinstance(size, Dim) or size == -1:
+        return Dim.symbol(f"{name}.{axis}")
     if operator.index(size) < 0:
         raise ValueError(f"axis {axis} of {name!r} cannot have size {size}; write None for a free size")
     return int(size)

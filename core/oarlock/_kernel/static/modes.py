@@ -68,14 +68,22 @@ def program_guard(
 
 def tracing(program: Program) -> AbstractContextManager[None]:
     """Record a block for its results alone: no gradients, and no startup program."""
-    return overriding(thread, records=True, programs=(program, None), grad_enabled=False, role="forward")
+    return overriding(
+        thread,
+        records=True,
+        programs=(program, None),
+        grad_enabled=False,
+        role="forward",
+        converter=None,
+        condition=None,
+    )
 
 
 def eager_mode() -> AbstractContextManager[None]:
     """Compute this thread's ops at once for a block, in static mode too."""
-    return overriding(thread, records=False)
+    return overriding(thread, records=False, trace=None, condition=None)
 
 
 def recording_role(role: Role) -> AbstractContextManager[None]:
-    """Mark the ops recorded in a block. `clone(for_test=True)` drops "backward" and "optimize" ops."""
+    """Mark the ops recorded in a block. `clone(for_test=True)` keeps only the "forward" ones."""
     return overriding(thread, role=role)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock._kernel.shapes import Spec, resolve
+from oarlock._kernel.shapes import Spec, resolve, symbols_in
 from oarlock._kernel.static import passes
 from oarlock._kernel.static.callbacks import CallbackSegment, hooks_running
-from oarlock._kernel.static.feeds import as_feed, bind_sizes, fed_values, missing_feed
+from oarlock._kernel.static.feeds import as_feed, bind_sizes, check_requirements, fed_values, missing_feed
 from oarlock._kernel.static.fusion import group_nodes
 from oarlock._kernel.static.liveness import lifetimes
 from oarlock._kernel.static.segment import InterpretedSegment, PlanLine, Segment, bind_kernel
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.static.scope import Scope
     from oarlock_hookspecs import Array, CompiledSegment, SegmentRunner
 
-_SHAPES_KEPT = 64  # sets of feed shapes whose bindings a plan remembers
+_SHAPES_KEPT = 64  # sets of sizes whose bindings a plan remembers
 
 
 class _Step(NamedTuple):
@@ -37,10 +37,14 @@ class _Step(NamedTuple):
 
 
 class _Sized(NamedTuple):
-    """What follows from one set of feed shapes."""
+    """What follows from one set of feed shapes, up to the next op whose size depends on the data."""
 
+    sizes: dict[str, int]
+    sources: dict[str, str]
     constants: dict[Value, Array]
     runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value]]]
+    finds: tuple[tuple[str, Value, int], ...]  # the sizes to read off before going on
+    next_step: int
     fetches: list[tuple[Value, bool, Spec]]  # each with whether it must be copied
 
 
@@ -51,7 +55,7 @@ class Plan:
         self, program: Program, feed_names: Collection[str], fetches: Sequence[Value], device: Device
     ) -> None:
         scratch = program.clone()  # the passes record their new nodes here
-        nodes, fetches = passes.drop_idle_hook_sites(program._nodes, fetches)
+        nodes, fetches = passes.drop_idle_nodes(program._nodes, fetches)
         nodes = recorded = passes.drop_unused(nodes, fetches)
         self._feeds = fed_values(program, feed_names, nodes, fetches)
         nodes = passes.expand_composites(nodes, scratch, device)
@@ -75,9 +79,10 @@ class Plan:
         device = self._device
 
         def kind(node: Node) -> object:
-            return node if passes.is_callback(node) else passes.is_compiled(node, device)
+            return node if passes.is_callback(node) or node.finds else passes.is_compiled(node, device)
 
-        groups = group_nodes([list(run) for _, run in itertools.groupby(nodes, kind)], fetches)
+        measured = [value for node in nodes for _, value, _ in node.finds]
+        groups = group_nodes([list(run) for _, run in itertools.groupby(nodes, kind)], [*fetches, *measured])
         spans = lifetimes(groups)
         mutable = frozenset(node.assigned for node in nodes if node.assigned)
         steps = []
@@ -95,20 +100,29 @@ class Plan:
             steps.append(_Step(segment, compiled, finished))
         return steps
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> _Sized:
-        sizes = bind_sizes(self._feeds, shapes, self._checked_nodes)
+    def _bind(
+        self, key: tuple[Any, ...], sizes: dict[str, int], sources: dict[str, str], step: int
+    ) -> _Sized:
+        check_requirements(self._checked_nodes, sizes, sources)
         constants: dict[Value, Array] = {}
         for value, node in self._constants.items():
-            kernel = bind_kernel(node, self._device, sizes)
-            (constants[value],) = kernel(*[constants[one] for one in node.inputs])
+            if all(s in sizes for s in symbols_in(node.attributes)) and all(
+                v in constants for v in node.inputs
+            ):
+                kernel = bind_kernel(node, self._device, sizes)
+                (constants[value],) = kernel(*[constants[one] for one in node.inputs])
         runners = []
-        for segment, compiled, finished in self._steps:
+        finds: tuple[tuple[str, Value, int], ...] = ()
+        while step < len(self._steps) and not finds:
+            segment, compiled, finished = self._steps[step]
             used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
             runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
+            finds, step = segment.nodes[0].finds, step + 1
         fetches = [
-            (v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype)) for v, shared in self._fetches
+            (v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype))
+            for v, shared in (() if finds else self._fetches)
         ]
-        sized = self._sized[shapes] = _Sized(constants, runners, fetches)
+        sized = self._sized[key] = _Sized(sizes, sources, constants, runners, finds, step, fetches)
         if len(self._sized) > _SHAPES_KEPT:
             self._sized.popitem(last=False)
         return sized
@@ -122,18 +136,19 @@ class Plan:
                 raise missing_feed(value, feed)
             arrays[value], shape = as_feed(value, feed[value.name], backend)
             shapes.append(shape)
-        sized = self._sized.get(tuple(shapes)) or self._bind(tuple(shapes))
+        key = tuple(shapes)
+        sized = self._sized.get(key) or self._bind(key, *bind_sizes(self._feeds, key), 0)
         state = self._variables.bind(scope)
 
         if self._hooked_leaves is None:
-            _run_steps(sized, arrays, state)
+            sized = self._run_steps(key, sized, arrays, state)
         else:
             fed = {
                 value.name: Storage(Spec(shape, value.spec.dtype), arrays[value], backend.device)
                 for value, shape in zip(self._feeds, shapes, strict=True)
             }
             with hooks_running(scope, self._hooked_leaves, fed):
-                _run_steps(sized, arrays, state)
+                sized = self._run_steps(key, sized, arrays, state)
 
         results: list[Any] = []
         for value, shared, spec in sized.fetches:
@@ -149,6 +164,24 @@ class Plan:
                 results.append(Tensor._wrap(Storage(spec, array, backend.device)))
         return results
 
+    def _run_steps(
+        self, key: tuple[Any, ...], sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]
+    ) -> _Sized:
+        while True:
+            for runner, inputs, outputs, finished in sized.runners:
+                results = runner([arrays[value] for value in inputs], state)
+                for index, value in enumerate(outputs):
+                    arrays[value] = results[index]
+                for value in finished:
+                    del arrays[value]
+            if not sized.finds:
+                return sized
+            found = {symbol: int(arrays[value].shape[axis]) for symbol, value, axis in sized.finds}
+            key = (*key, *found.values())
+            sized = self._sized.get(key) or self._bind(
+                key, sized.sizes | found, sized.sources, sized.next_step
+            )
+
     def lines(self, scope: Scope) -> list[PlanLine]:
         """The steps and their kernels, as chosen for the weights now in `scope`."""
         state = self._variables.available(scope)
@@ -163,15 +196,6 @@ class Plan:
         heading = f"Plan of {len(lines)} steps on {device}; feeds {feeds}; fetches {fetches}"
         rows = (f"{index:4}  {line.kernel:{width}}  {line}" for index, line in enumerate(lines))
         return "\n".join([heading, *rows])
-
-
-def _run_steps(sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]) -> None:
-    for runner, inputs, outputs, finished in sized.runners:
-        results = runner([arrays[value] for value in inputs], state)
-        for index, value in enumerate(outputs):
-            arrays[value] = results[index]
-        for value in finished:
-            del arrays[value]
 
 
 def _shares_memory(fetches: Sequence[Value], nodes: Sequence[Node]) -> list[bool]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import attrs
 
 from oarlock._kernel import tensor as tensors
-from oarlock._kernel.shapes import Size, Spec
+from oarlock._kernel.dims import Dim
+from oarlock._kernel.shapes import Requirement, Spec
 from oarlock._kernel.state import Role, process, stamps, thread
 from oarlock._kernel.storage import Storage
 
@@ -51,12 +51,13 @@ class Node:
     attributes: Mapping[str, Any]
     role: Role
     origin: str
-    requirements: tuple[tuple[Size, Size], ...] = ()  # pairs of sizes that the feeds must make equal
+    requirements: tuple[Requirement, ...] = ()
+    finds: tuple[tuple[str, Value, int], ...] = ()  # sizes that depend on the data: symbol, result and axis
 
     @property
     def assigned(self) -> Value | None:
         """The variable that this node writes to."""
-        return self.inputs[0] if self.op.name == "assign" else None
+        return self.inputs[0] if self.op.name in ("assign", "assign_rows") else None
 
     def __repr__(self) -> str:
         arguments = [value.name for value in self.inputs]
@@ -93,6 +94,7 @@ class Program:
         self._tensors: dict[str, Tensor] = {}  # and behind each feed and result
         self._captured: dict[Storage, Value] = {}  # eager tensors that ops have used; they need no scope
         self._leaves: tuple[Tensor, ...] | None = None  # what its backward passes reach, if it has any
+        self._rewritten: set[Node] = set()
         self._name_counts: Counter[str] = Counter()
 
     @property
@@ -102,6 +104,19 @@ class Program:
 
     def all_parameters(self) -> list[Parameter]:
         return [tensor for tensor in self._variables.values() if isinstance(tensor, tensors.Parameter)]
+
+    def list_vars(self) -> list[Tensor]:
+        """Every feed, variable and result."""
+        return [self.var(name) for name in self._values]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The variables by name, an optimizer's too. They show the current scope's values."""
+        edited = {node.assigned.name for node in self._nodes if node.assigned}
+        return {
+            name: tensor
+            for name, tensor in self._variables.items()
+            if tensor._storage.value is not None or name in edited or isinstance(tensor, tensors.Parameter)
+        }
 
     def global_block(self) -> Program:
         """The program itself, since it has no other blocks."""
@@ -119,11 +134,15 @@ class Program:
         return tensor if tensor._storage.value is value else tensors.Tensor._wrap(self._storage_for(value))
 
     def clone(self, for_test: bool = False) -> Program:
-        """A copy that shares this program's variables. `for_test` leaves out gradients and updates."""
+        """A copy that shares this program's variables. `for_test` leaves out gradients, updates and dropout."""
         twin = Program()
         vars(twin).update({name: copy.copy(member) for name, member in vars(self).items()}, _id=twin._id)
         if for_test:
-            twin._nodes = [node for node in self._nodes if node.role not in ("backward", "optimize")]
+            twin._nodes = [
+                attrs.evolve(node, inputs=node.inputs[1:] * 2) if node.op.name == "by_mode" else node
+                for node in self._nodes
+                if node.role in ("initialize", "forward")
+            ]
             twin._leaves = None
         return twin
 
@@ -151,6 +170,13 @@ class Program:
         self._values[value.name] = value
         self._edits += 1
         return value
+
+    def _rename(self, value: Value, name: str) -> None:
+        """Give a result the name that a user chose, or one like it if that is taken."""
+        name = self._unused_name(name) if name in self._values else name
+        self._values[name], self._tensors[name] = self._values.pop(value.name), self._tensors.pop(value.name)
+        object.__setattr__(value, "name", name)
+        self._edits += 1
 
     def _find_value(self, tensor: Tensor) -> Value | None:
         value = tensor._storage.value
@@ -188,17 +214,31 @@ class Program:
         inputs: Sequence[Value],
         specs: Spec | list[Spec],
         attributes: Mapping[str, Any],
-        requirements: Iterable[tuple[Size, Size]] = (),
-        names: Sequence[str] = (),
+        requirements: Iterable[Requirement] = (),
     ) -> Node:
         origin = user_line()
-        specs = [specs] if isinstance(specs, Spec) else specs
-        names = [self._unused_name(name) if name in self._values else name for name in names]
-        outputs = tuple(
-            self._declare(Value(name or self._unused_name(op.name), spec, "result", origin))
-            for spec, name in itertools.zip_longest(specs, names)
+        outputs: list[Value] = []
+        finds: list[tuple[str, Value, int]] = []
+        for spec in [specs] if isinstance(specs, Spec) else specs:
+            name = self._unused_name(op.name)
+            unknown = {axis: f"{name}.{axis}" for axis, size in enumerate(spec.shape) if size is None}
+            if unknown:
+                sizes = (
+                    Dim.symbol(unknown[a]) if a in unknown else size for a, size in enumerate(spec.shape)
+                )
+                spec = Spec(tuple(sizes), spec.dtype)
+            outputs.append(self._declare(Value(name, spec, "result", origin)))
+            finds += [(symbol, outputs[-1], axis) for axis, symbol in unknown.items()]
+        node = Node(
+            op,
+            tuple(inputs),
+            tuple(outputs),
+            dict(attributes),
+            thread.role,
+            origin,
+            tuple(requirements),
+            tuple(finds),
         )
-        node = Node(op, tuple(inputs), outputs, dict(attributes), thread.role, origin, tuple(requirements))
         self._nodes.append(node)
         self._edits += 1
         return node

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
+from oarlock._kernel.ops.inplace import ASSIGN_ROWS, write_rows
+from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import resolve
-from oarlock._kernel.state import next_seed
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -102,7 +103,9 @@ class InterpretedSegment:
             arrays = {**constants, **dict(zip(segment.inputs, inputs, strict=True))}
             for node, assigned, kernel, finished in steps:
                 results = kernel(*[state[v].array if v.kind == "state" else arrays[v] for v in node.inputs])
-                if assigned:
+                if assigned and node.op is ASSIGN_ROWS:
+                    write_rows(state[assigned], segment._device, *results)
+                elif assigned:
                     state[assigned].replace(results[0])
                 else:
                     arrays.update(zip(node.outputs, results, strict=True))
@@ -112,6 +115,6 @@ class InterpretedSegment:
 
         return run
 
-    def _copy(self, target: Array, source: Array) -> list[Array]:
+    def _copy(self, target: Array, source: Array, *rows: Array) -> list[Array]:
         """A variable must own its memory, and the source may be the user's feed."""
-        return [self.segment._device.kernels["copy"](source)]
+        return [source, *rows] if rows else [self.segment._device.kernels["copy"](source)]

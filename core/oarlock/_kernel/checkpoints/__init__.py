@@ -1,0 +1,1 @@
+"""Saving state, and putting it back."""

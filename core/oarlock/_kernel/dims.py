@@ -1,0 +1,262 @@
+"""Sizes that are only known when a program runs, and their arithmetic."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from oarlock._kernel.state import thread
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Mapping
+
+
+class Applied(NamedTuple):
+    """A function of two sizes that no sum of products can express."""
+
+    function: str
+    first: Size
+    second: Size
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.first}, {self.second})"
+
+
+Term: TypeAlias = tuple[tuple[str | Applied, ...], Fraction]
+"""Factors, each a symbol's name or an `Applied`, and their coefficient."""
+
+
+class Dim:
+    """A free size: a sum of products of named symbols. It can be added, multiplied and divided with `//`.
+
+    Sums are kept in one normal form, so that equal expressions compare equal.
+    """
+
+    __array_priority__ = 50
+
+    def __init__(self, terms: tuple[Term, ...]) -> None:
+        self._terms = terms
+        self._hash = hash(terms)
+
+    @staticmethod
+    def symbol(name: str) -> Dim:
+        """The size called `name`."""
+        return Dim((((name,), Fraction(1)),))
+
+    @property
+    def name(self) -> str | None:
+        """The symbol's name, if this is one symbol and nothing else."""
+        (factors, coefficient), *others = self._terms
+        alone = not others and coefficient == 1 and len(factors) == 1
+        return factors[0] if alone and isinstance(factors[0], str) else None
+
+    def _arithmetic(self, other: object, compute: Callable[[Size, Size], Size]) -> Any:
+        if isinstance(other, float):
+            self._unknown()
+        if not isinstance(other, int | np.integer | Dim):
+            return NotImplemented
+        result = compute(as_size(self), as_size(other))
+        return shown(result) if ShownDim in (type(self), type(other)) else result
+
+    def __add__(self, other: Size) -> Size:
+        return self._arithmetic(other, lambda a, b: from_terms(terms_of(a) + terms_of(b)))  # type: ignore[no-any-return]
+
+    def __mul__(self, other: Size) -> Size:
+        return self._arithmetic(other, _product)  # type: ignore[no-any-return]
+
+    def __sub__(self, other: Size) -> Size:
+        return self._arithmetic(other, lambda a, b: a + b * -1)  # type: ignore[no-any-return]
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self._arithmetic(other, floor_divide)  # type: ignore[no-any-return]
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return self._arithmetic(other, lambda a, b: floor_divide(b, a))  # type: ignore[no-any-return]
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dim) and self._terms == other._terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._terms,)  # the hash differs from process to process
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join(map(str, factors if coefficient == 1 and factors else (coefficient, *factors)))
+            for factors, coefficient in self._terms
+        ]
+        return "+".join(parts).replace("+-", "-").replace("-1*", "-")
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"the size {self} is not known until the program runs, so Python cannot count or branch with "
+            "it; pass it to ops as it is, or declare a fixed size in place of None"
+        )
+
+    __bool__ = __index__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = _unknown
+
+
+class ShownDim(Dim):
+    """A Dim as `Tensor.shape` shows it. In a trace, a plain `False` from `==` would bake in a branch."""
+
+    def __eq__(self, other: object) -> bool:
+        same = super().__eq__(other)
+        if not same and thread.trace is not None and isinstance(other, int | np.integer | Dim):
+            self._unknown()
+        return same or (isinstance(other, int) and other == -1)  # which is how Paddle shows a free size
+
+    __hash__ = Dim.__hash__
+
+
+Size: TypeAlias = int | Dim
+
+
+def shown(size: Size) -> Size:
+    return ShownDim(size._terms) if isinstance(size, Dim) else size
+
+
+def as_size(size: Any) -> Size:
+    """A user's whole number, or free size."""
+    if isinstance(size, Dim):
+        return Dim(size._terms) if type(size) is ShownDim else size
+    return operator.index(size)
+
+
+def terms_of(size: Size) -> tuple[Term, ...]:
+    return size._terms if isinstance(size, Dim) else (((), Fraction(size)),)
+
+
+def from_terms(terms: Iterable[Term]) -> Size:
+    """The sum of `terms`, in normal form."""
+    totals: dict[tuple[str | Applied, ...], Fraction] = defaultdict(Fraction)
+    for factors, coefficient in terms:
+        totals[tuple(sorted(factors, key=str))] += coefficient
+    kept = sorted(
+        (term for term in totals.items() if term[1]), key=lambda t: (not t[0], list(map(str, t[0])))
+    )
+    if any(factors for factors, _ in kept):
+        return Dim(tuple(kept))
+    if totals[()].denominator != 1:
+        raise ValueError(f"a size must be a whole number, but it is {totals[()]}")
+    return int(totals[()])
+
+
+def _product(first: Size, second: Size) -> Size:
+    return from_terms((a + b, x * y) for a, x in terms_of(first) for b, y in terms_of(second))
+
+
+def _applied(function: str, first: Size, second: Size) -> Dim:
+    return Dim((((Applied(function, first, second),), Fraction(1)),))
+
+
+def never_negative(size: Size) -> bool:
+    """Whether that is certain. Symbols are never negative."""
+
+    def holds(factor: str | Applied) -> bool:
+        if isinstance(factor, str):
+            return True
+        return (any if factor.function == "max" else all)(map(never_negative, factor[1:]))
+
+    return all(coefficient >= 0 and all(map(holds, factors)) for factors, coefficient in terms_of(size))
+
+
+def smaller(first: Size, second: Size) -> Size:
+    """`min`, for sizes that may be free."""
+    if never_negative(second - first):
+        return first
+    return second if never_negative(first - second) else _applied("min", first, second)
+
+
+def larger(first: Size, second: Size) -> Size:
+    """`max`, for sizes that may be free."""
+    if never_negative(first - second):
+        return first
+    return second if never_negative(second - first) else _applied("max", first, second)
+
+
+def floor_divide(total: Size, part: Size) -> Size:
+    if isinstance(total, int) and isinstance(part, int):
+        return total // part if total else 0
+    if isinstance(part, int):
+        if all(not factors or coefficient % part == 0 for factors, coefficient in terms_of(total)):
+            return from_terms((factors, Fraction(value // part)) for factors, value in terms_of(total))
+    elif total == part:
+        return 1
+    return _applied("floor_divide", total, part)
+
+
+def divide_sizes(total: Size, part: Size) -> Size | None:
+    """`total / part` where that must leave nothing over, or `None` where it is known not to."""
+    if isinstance(total, int) and isinstance(part, int):
+        return total // part if part and not total % part else None
+    if part == 0:
+        return None
+    (divisors, below), *others = terms_of(part)
+    if others or any(Counter(divisors) - Counter(factors) for factors, _ in terms_of(total)):
+        return floor_divide(total, part)
+    try:
+        return from_terms(
+            (tuple((Counter(factors) - Counter(divisors)).elements()), above / below)
+            for factors, above in terms_of(total)
+        )
+    except ValueError:
+        return None
+
+
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "floor_divide": floor_divide,
+    "max": larger,
+    "min": smaller,
+}
+
+
+def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """`size` with each symbol replaced by its entry in `sizes`, which may be free in turn."""
+    if isinstance(size, int):
+        return size
+
+    def value(factor: str | Applied) -> Size:
+        if isinstance(factor, str):
+            return sizes[factor]
+        return FUNCTIONS[factor.function](evaluate(factor.first, sizes), evaluate(factor.second, sizes))
+
+    denominator = math.lcm(*(coefficient.denominator for _, coefficient in size._terms))
+    total: Size = 0
+    for factors, coefficient in size._terms:
+        term: Size = coefficient.numerator * (denominator // coefficient.denominator)
+        for factor in factors:
+            term = term * value(factor)
+        total = total + term
+    result = divide_sizes(total, denominator) if denominator > 1 else total
+    if result is None:
+        known = ", ".join(f"{symbol} is {sizes[symbol]}" for symbol in dict.fromkeys(symbols_of(size)))
+        raise ValueError(f"the size {size} must be a whole number, but {known}")
+    return result
+
+
+def symbols_of(size: Size) -> Iterator[str]:
+    for factors, _ in terms_of(size):
+        for factor in factors:
+            if isinstance(factor, str):
+                yield factor
+            else:
+                yield from (*symbols_of(factor.first), *symbols_of(factor.second))

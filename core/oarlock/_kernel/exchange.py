@@ -1,0 +1,44 @@
+"""DLPack. Values are copied both ways, since oarlock relies on nobody else writing to its arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock._kernel.ops.creation import to_tensor
+
+if TYPE_CHECKING:
+    from oarlock._kernel.tensor import Tensor
+
+HOST = (1, 0)  # DLPack's device type and number for main memory
+
+
+class _Capsule:
+    """A bare capsule, behind the protocol that NumPy takes."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST
+
+
+def to_dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
+    """A DLPack capsule with a copy of `x`, in main memory."""
+    if copy is False:
+        raise BufferError("a Tensor's values can only be copied out; leave out copy=False")
+    if x.dtype.name == "bfloat16":
+        raise BufferError("bfloat16 cannot be exported through DLPack; use .astype('float32')")
+    return x.numpy().__dlpack__(**options)
+
+
+def from_dlpack(dlpack: Any) -> Tensor:
+    """A tensor with a copy of another library's array in main memory, or of a DLPack capsule."""
+    if not hasattr(dlpack, "__dlpack__") and type(dlpack).__name__ != "PyCapsule":
+        raise TypeError(f"{type(dlpack).__name__} does not speak DLPack; use oarlock.to_tensor")
+    source: Any = dlpack if hasattr(dlpack, "__dlpack__") else _Capsule(dlpack)
+    return to_tensor(np.from_dlpack(source))

@@ -1,0 +1,117 @@
+"""The backward pass of a traced function, as a second plan that the eager engine calls as a gradient rule."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from oarlock._kernel.autograd.engine import Walk
+from oarlock._kernel.autograd.graph import GradientContext, attach_gradient_node
+from oarlock._kernel.autograd.row_sparse import from_parts, parts_of
+from oarlock._kernel.autograd.sites import record_gradient_site
+from oarlock._kernel.op import Op
+from oarlock._kernel.state import thread
+from oarlock._kernel.static.executor import Executor
+from oarlock._kernel.static.passes import renamed
+from oarlock._kernel.static.program import Program, Value
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+
+class TracedBackward:
+    """Made while the function's program is still being recorded, which it leaves without the new nodes.
+
+    Attributes:
+        saved: The results that the forward plan must keep for it.
+    """
+
+    def __init__(self, program: Program, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        count = len(program._nodes)
+        self._differentiable = [index for index, output in enumerate(outputs) if not output.stop_gradient]
+        self._seeds = [
+            program._declare(
+                Value(program._unused_name("output@GRAD"), outputs[index].spec, "feed", "backward")
+            )
+            for index in self._differentiable
+        ]
+        roots = zip(self._differentiable, self._seeds, strict=True)
+        with Walk(retain_graph=True, create_graph=False) as walk:
+            walk.run([(outputs[index], program._new_tensor(seed)) for index, seed in roots])
+            positions = {id(tensor): index for index, tensor in enumerate(inputs)}
+            # Each target is an argument's position, or an eager leaf. The eager engine fires its hooks.
+            self._targets: list[int | Tensor] = []
+            gradients = []
+            for key, (leaf, grad) in walk.leaves.items():
+                if key in positions or leaf._storage.value is None:
+                    self._targets.append(positions.get(key, leaf))
+                    own_hooks = leaf._hooks if key in positions else None
+                    gradients.append(
+                        parts_of(record_gradient_site(own_hooks, None, grad) if own_hooks else grad)
+                    )
+        self._part_counts = [len(parts) for parts in gradients]
+        fetches = [program._value_of(part) for parts in gradients for part in parts]
+
+        own = program.clone()
+        forward, nodes = program._nodes[:count], program._nodes[count:]
+        del program._nodes[count:]
+        for seed in self._seeds:
+            del program._values[seed.name]
+        used = {value for node in nodes for value in node.inputs}
+        used.update(value for node in forward for _, value, _ in node.finds)  # which carry their sizes
+        self.saved = [value for node in forward for value in node.outputs if value in used]
+        fed = {value: attrs.evolve(value, kind="feed") for value in self.saved}
+        own._values.update({value.name: value for value in fed.values()})
+        own._nodes, own._leaves = [renamed(node, fed) for node in nodes], ()
+        self._variables = {value.name: storage for storage, value in own._captured.items() if value in used}
+        self._request = (own, [value.name for value in fetches])
+        self._executor = Executor()
+
+    def attach(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], feed: Mapping[str, Tensor]) -> None:
+        """Make one call's `outputs` lead back to its arguments and leaves. `feed` has those and `saved`."""
+        targets = [inputs[one] if isinstance(one, int) else one for one in self._targets]
+        attributes = {
+            "owner": self,
+            "feed": {name: tensor._snapshot() for name, tensor in feed.items()},
+            "versions": [storage.version for storage in self._variables.values()],
+        }
+        attach_gradient_node(_CALL, attributes, targets, [outputs[index] for index in self._differentiable])
+
+    def run(self, context: GradientContext, grads: Sequence[Tensor]) -> list[Tensor | None]:
+        if thread.grad_enabled:
+            raise RuntimeError("create_graph cannot pass through to_static; call grad inside the function")
+        for (name, storage), version in zip(
+            self._variables.items(), context.attributes["versions"], strict=True
+        ):
+            if storage.version != version:
+                raise RuntimeError(
+                    f"the gradient of a to_static function needs {name}, which has been edited in place "
+                    "since; edit it after backward()"
+                )
+        seeds = {seed.name: grad for seed, grad in zip(self._seeds, grads, strict=True)}
+        program, fetches = self._request
+        parts = iter(
+            self._executor.run(program, context.attributes["feed"] | seeds, fetches, return_numpy=False)
+        )
+        return [
+            from_parts(list(itertools.islice(parts, count)), spec.shape)
+            for count, spec in zip(self._part_counts, context.input_specs, strict=True)
+        ]
+
+
+def _gradient(context: GradientContext, *grads: Tensor) -> Any:
+    return context.attributes["owner"].run(context, grads)
+
+
+_CALL = Op("to_static", list, _gradient, saves="nothing")
+
+
+def attach_spent_graph(outputs: Sequence[Tensor]) -> None:
+    """For a function that ran `backward()` itself: a second one is an error, as it is in eager mode."""
+    attach_gradient_node(_CALL, {}, [], outputs)
+    for output in outputs:
+        if output._origin is not None:
+            output._origin[0]._release()

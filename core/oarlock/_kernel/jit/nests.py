@@ -1,0 +1,56 @@
+"""Taking the tensors out of a function's arguments or results, and putting others in their places."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock._kernel.dims import Dim
+from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.tensor import Parameter, Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+PLAIN = (type(None), bool, int, float, str, np.generic, np.dtype)
+
+
+class Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def flatten(item: Any, tensors: list[Tensor]) -> Any:
+    """Append the tensors in `item`, arrays included, and return all the rest as a hashable structure."""
+    kind = type(item)
+    if isinstance(item, Tensor | np.ndarray | Dim) and not isinstance(item, Parameter):
+        tensors.append(item if isinstance(item, Tensor) else to_tensor(item))
+        return None
+    if isinstance(item, list | tuple):
+        return kind, tuple([flatten(part, tensors) for part in item])
+    if isinstance(item, dict):
+        return kind, tuple([(key, flatten(part, tensors)) for key, part in item.items()])
+    return None, (kind, item) if isinstance(item, PLAIN) else Same(item)
+
+
+def rebuild(structure: Any, tensors: Iterator[Tensor]) -> Any:
+    """The inverse of `flatten`."""
+    if structure is None:
+        return next(tensors)
+    kind, content = structure
+    if kind is None:
+        return content.item if isinstance(content, Same) else content[1]
+    if issubclass(kind, dict):
+        entries = {key: rebuild(part, tensors) for key, part in content}
+        return entries if hasattr(kind, "default_factory") else kind(entries)
+    parts = [rebuild(part, tensors) for part in content]
+    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)

@@ -1,0 +1,120 @@
+"""Writing the part of a Program that computes given results, with its weights, as a model file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from oarlock._kernel.files import write_file
+from oarlock._kernel.jit import model_format
+from oarlock._kernel.jit.tracing import describe_results
+from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.sparsity import NMPattern, convolution_weight, find_pattern, product_weight
+from oarlock._kernel.static.feeds import fed_values
+from oarlock._kernel.static.passes import drop_idle_nodes, drop_unused
+from oarlock._kernel.static.scope import real_storage
+from oarlock._kernel.tensor import Parameter, Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
+
+    from oarlock._kernel.static.program import Node, Program, Value
+    from oarlock._kernel.storage import Storage
+
+
+def write_model(
+    target: Path,
+    program: Program,
+    feeds: Sequence[Value],
+    results: object,
+    own: Mapping[str, Tensor],
+    pack: bool,
+) -> None:
+    """`results` is a nest of the program's tensors, and `own` a layer's state dict."""
+    fetches: list[Value] = []
+
+    def fetch(tensor: Tensor) -> int:
+        fetches.append(program._value_of(tensor))
+        return len(fetches) - 1
+
+    structure = describe_results(results, fetch)
+    nodes, fetches = drop_idle_nodes(program._nodes, fetches)
+    nodes = drop_unused(nodes, fetches)
+    fed_values(program, [value.name for value in feeds], nodes, fetches)  # which refuses a missing one
+
+    # The layer's own tensors are all saved, used or not, and then whatever else the graph reads.
+    paths: dict[Value, list[str]] = {}
+    for path, tensor in own.items():
+        paths.setdefault(program._value_of(tensor), []).append(path)
+    for value in [*(value for node in nodes for value in node.inputs), *fetches]:
+        if value.kind == "state":
+            paths.setdefault(value, [])
+
+    axes = dict(
+        reversed([use for node in nodes if (use := product_weight(node) or convolution_weight(node))])
+    )
+    variables, arrays = [], {}
+    for index, (value, names) in enumerate(paths.items()):
+        tensor = program._variables[value.name]
+        packing = _packing(real_storage(tensor._storage), axes.get(value)) if pack else None
+        variables.append(_describe_variable(tensor, names[0] if names else f":{index}", names, packing))
+        try:
+            arrays.update(model_format.encode_weight(variables[-1]["key"], tensor.numpy(), packing))
+        except ValueError as error:
+            raise ValueError(f"{tensor.name} was pruned to {packing}, but {error}; prune it again") from None
+
+    numbers = {
+        value: n for n, value in enumerate([*feeds, *paths, *(v for node in nodes for v in node.outputs)])
+    }
+    document = {
+        "inputs": [
+            {"name": v.name, "shape": model_format.encode_attribute(v.spec.shape), "dtype": v.spec.dtype.name}
+            for v in feeds
+        ],
+        "variables": variables,
+        "nodes": [_describe_node(node, numbers) for node in nodes],
+        "outputs": [numbers[value] for value in fetches],
+        "structure": structure,
+    }
+    write_file(target, model_format.KIND, model_format.VERSION, document, arrays)
+
+
+def _packing(storage: Storage, product_axis: int | None) -> NMPattern | None:
+    if storage.pattern is not None or product_axis is None:
+        return storage.pattern
+    return find_pattern(storage, product_axis)
+
+
+def _describe_variable(
+    tensor: Tensor, key: str, paths: list[str], packing: NMPattern | None
+) -> dict[str, Any]:
+    return {
+        "key": key,
+        "name": tensor._name,
+        "paths": paths,
+        "shape": tensor.shape,
+        "parameter": isinstance(tensor, Parameter),
+        "trainable": not tensor.stop_gradient,
+        "pruned": model_format.encode_pattern(real_storage(tensor._storage).pattern),
+        "packing": model_format.encode_pattern(packing),
+    }
+
+
+def _describe_node(node: Node, numbers: Mapping[Value, int]) -> dict[str, Any]:
+    if node.assigned:
+        raise ValueError(
+            f"the model edits {node.assigned.name} in place at {node.origin}, in eval mode too, and a saved "
+            "model has no state that changes; compute a new tensor there"
+        )
+    try:
+        find_op(node.op.name)
+        attributes = {name: model_format.encode_attribute(item) for name, item in node.attributes.items()}
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"cannot save {node.op.name} at {node.origin}: {error}") from None
+    described = {
+        "op": node.op.name,
+        "inputs": [numbers[value] for value in node.inputs],
+        "attributes": attributes,
+    }
+    finds = [[symbol, numbers[value], axis] for symbol, value, axis in node.finds]
+    return {**described, "finds": finds} if finds else described

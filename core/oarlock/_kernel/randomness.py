@@ -1,0 +1,49 @@
+"""The random state: a seed and a count of draws. Backends keep none of their own."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from oarlock._kernel.state import lock, process
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+def seed(seed: int) -> None:
+    """Make the random ops and shuffles that follow repeatable, in eager mode and in plans."""
+    set_rng_state([int(seed) % 2**64, 0])
+
+
+def get_rng_state() -> list[int]:
+    """The random state, which `save` can store."""
+    with lock:
+        return [process.seed, process.draws]
+
+
+def set_rng_state(state_list: Sequence[int]) -> None:
+    """Go on from what `get_rng_state` returned."""
+    numbers = [operator.index(number) for number in state_list]
+    if len(numbers) != 2 or not all(0 <= number < 2**64 for number in numbers):
+        raise ValueError(f"expected what get_rng_state() returns, but got {state_list!r}")
+    with lock:
+        process.seed, process.draws = numbers
+        process.seeded = True
+
+
+def next_seed() -> int:
+    """A different seed for each draw."""
+    with lock:
+        process.draws += 1
+        return process.seed << 64 | process.draws - 1
+
+
+def host_generator() -> np.random.Generator:
+    """A new generator for work on the host, such as a shuffle.
+
+    Until `seed` is called it follows `numpy.random.seed`, which is what seeds Paddle's shuffles.
+    """
+    return np.random.default_rng(next_seed() if process.seeded else np.random.randint(2**31, size=4))  # noqa: NPY002

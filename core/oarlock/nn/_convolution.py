@@ -1,0 +1,80 @@
+"""Convolution layers."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, ClassVar
+
+from oarlock.extension import Layer, require_choice
+from oarlock.nn import functional
+from oarlock.nn._layers import optional_parameter
+from oarlock.nn.functional._geometry import Layout, Padding, Sizes
+from oarlock.nn.initializer import Normal
+
+if TYPE_CHECKING:
+    from oarlock import Tensor
+    from oarlock.nn.initializer import AttrLike
+
+
+class _Conv(Layer):
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        weight_attr: AttrLike = None,
+        bias_attr: AttrLike | bool = None,
+        data_format: str | None = None,
+        *,
+        bias: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        require_choice("padding_mode", padding_mode, "zeros", "reflect", "replicate", "circular")
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{groups} groups must divide both {in_channels} and {out_channels} channels")
+        self.data_format = data_format or ("NCL" if self._rank == 1 else "NCHW")
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.padding_mode = padding_mode
+        window = Layout.of(self.data_format, self._rank).sizes("kernel_size", kernel_size)[-self._rank :]
+        initializer = Normal(0.0, math.sqrt(2 / (in_channels * math.prod(window))))
+        shape = [out_channels, in_channels // groups, *window]
+        self.weight = self.create_parameter(shape, weight_attr, default_initializer=initializer)
+        self.bias = optional_parameter(self, [out_channels], bias and bias_attr)
+
+    def forward(self, x: Tensor) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            layout = Layout.of(self.data_format, self._rank)
+            window, stride = (1, *self.weight.shape[2:])[-2:], layout.sizes("stride", self.stride)
+            top, bottom, *sides = layout.padding(padding, layout.enter(x).spec.shape[2:], window, stride)
+            counts = [*sides, top, bottom][: 2 * self._rank]
+            x, padding = functional.pad(x, counts, self.padding_mode, data_format=self.data_format), 0
+        convolve = functional.conv1d if self._rank == 1 else functional.conv2d
+        return convolve(
+            x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups, self.data_format
+        )
+
+    def extra_repr(self) -> str:
+        outputs, inputs, *window = self.weight.shape
+        geometry = f"kernel_size={window}, stride={self.stride}, padding={self.padding}"
+        return f"{inputs * self.groups}, {outputs}, {geometry}"
+
+
+class Conv1D(_Conv):
+    """See `functional.conv1d`."""
+
+    _rank = 1
+
+
+class Conv2D(_Conv):
+    """See `functional.conv2d`."""
+
+    _rank = 2

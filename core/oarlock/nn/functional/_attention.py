@@ -1,0 +1,62 @@
+"""Attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import oarlock
+from oarlock import Tensor
+from oarlock.extension import find_op, named
+from oarlock.nn.functional._activations import softmax
+from oarlock.nn.functional._basic import dropout
+
+_ATTENTION = find_op("attention")
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    wants_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention over `[batch, heads, positions, features]`, and perhaps its weights."""
+    masks = [] if mask is None else [_additive(mask, query.dtype)]
+    if not dropout_p and not wants_weights:
+        return _ATTENTION(query, key, value, *masks, scale=scale), None
+    scores = oarlock.matmul(query * scale, key, transpose_y=True)
+    weights = dropout(softmax(scores + masks[0] if masks else scores), dropout_p)
+    return weights @ value, weights
+
+
+def _additive(mask: Tensor, dtype: Any) -> Tensor:
+    """A mask of bools or integers says what may be seen. One of floats is added as it is."""
+    if mask.is_floating_point():
+        return mask.astype(dtype)
+    hidden = -1e4 if dtype == oarlock.float16 else -1e9  # finite, so a fully hidden row gives no NaN
+    return oarlock.where(mask.astype("bool"), oarlock.zeros([], dtype), hidden)
+
+
+@named
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    training: bool = True,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(scale * query @ keyᵀ + mask) @ value`, over `[batch, positions, heads, features]`."""
+    if is_causal:
+        if attn_mask is not None:
+            raise ValueError("give either attn_mask or is_causal; for both, combine them with oarlock.tril")
+        attn_mask = oarlock.arange(query.shape[1]).unsqueeze(1) >= oarlock.arange(key.shape[1])
+    query, key, value = (one.transpose([0, 2, 1, 3]) for one in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    mixed, _ = attend(query, key, value, attn_mask, dropout_p if training else 0.0, scale, False)
+    return mixed.transpose([0, 2, 1, 3])

@@ -1,0 +1,74 @@
+"""Dynamic loss scaling, written in ops so that it runs eagerly and in plans alike."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+import oarlock
+from oarlock import Tensor, where
+from oarlock.extension import create_state, is_row_sparse
+from oarlock.utils import unique_name
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+@attrs.define
+class Schedule:
+    """How the scale changes."""
+
+    initial: float
+    incr_ratio: float
+    decr_ratio: float
+    incr_every_n_steps: int
+    decr_every_n_nan_or_inf: int
+    dynamic: bool
+
+    def __attrs_post_init__(self) -> None:
+        counts = (self.incr_every_n_steps, self.decr_every_n_nan_or_inf)
+        if not (self.initial > 0 and self.incr_ratio > 1 > self.decr_ratio > 0 and min(counts) >= 1):
+            raise ValueError(
+                f"loss scaling needs incr_ratio > 1 > decr_ratio, and positive numbers; got {self}"
+            )
+
+
+class LossScale:
+    """The scale, and the counts of good and bad steps in a row."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.value = create_state(unique_name.generate("loss_scaling"), [], "float32", schedule.initial)
+        self.good, self.bad = (
+            create_state(unique_name.generate(name), [], "int64", 0)
+            for name in ("num_good_steps", "num_bad_steps")
+        )
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        # A copy, since the scale may change before this product's gradient needs it.
+        return (loss.astype("float32") if loss.dtype.itemsize == 2 else loss) * self.value.clone()
+
+    def unscaled(self, grads: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """The true gradients, and whether all of them are finite."""
+        inverse = 1 / self.value
+        results = [
+            (grad.astype("float32") * inverse).astype(grad.dtype)
+            if grad.dtype.itemsize == 2
+            else grad * inverse
+            for grad in grads
+        ]
+        # Times zero, a finite number is 0 and any other is NaN.
+        zeros = [((one.values() if is_row_sparse(one) else one) * 0).sum() for one in results]
+        return results, oarlock.add_n([oarlock.zeros([], "float32"), *zeros]) == 0
+
+    def update(self, finite: Tensor) -> None:
+        schedule, scale = self.schedule, self.value
+        if not schedule.dynamic:
+            return
+        good, bad = where(finite, self.good + 1, 0), where(finite, 0, self.bad + 1)
+        grows, shrinks = good >= schedule.incr_every_n_steps, bad >= schedule.decr_every_n_nan_or_inf
+        larger, smaller = scale * schedule.incr_ratio, (scale * schedule.decr_ratio).maximum(scale.minimum(1))
+        oarlock.assign(where(grows & larger.isfinite(), larger, where(shrinks, smaller, scale)), scale)
+        oarlock.assign(where(grows, 0, good), self.good)
+        oarlock.assign(where(shrinks, 0, bad), self.bad)

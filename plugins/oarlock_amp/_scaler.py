@@ -1,0 +1,156 @@
+"""GradScaler: loss scaling for eager code, and for `jit.to_static` steps."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+import oarlock
+from oarlock.extension import converting_inputs, depends_on, eager_mode, only_if, recording_role
+from oarlock_amp._loss_scale import LossScale, Schedule
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+
+    from oarlock import Tensor
+    from oarlock.optimizer import Optimizer
+
+_SETTINGS = ("incr_ratio", "decr_ratio", "incr_every_n_steps", "decr_every_n_nan_or_inf")
+
+
+@contextmanager
+def updating() -> Iterator[None]:
+    with oarlock.no_grad(), recording_role("optimize"), converting_inputs(None):
+        yield
+
+
+class GradScaler:
+    """Multiplies the loss so that small 16-bit gradients survive, and skips steps on which they overflow.
+
+    The scale grows by `incr_ratio` after `incr_every_n_steps` good steps in a row. It shrinks by
+    `decr_ratio`, to no less than 1, after `decr_every_n_nan_or_inf` bad ones.
+    """
+
+    def __init__(
+        self,
+        enable: bool = True,
+        init_loss_scaling: float = 65536.0,
+        incr_ratio: float = 2.0,
+        decr_ratio: float = 0.5,
+        incr_every_n_steps: int = 2000,
+        decr_every_n_nan_or_inf: int = 1,
+        use_dynamic_loss_scaling: bool = True,
+    ) -> None:
+        self._enable = enable
+        schedule = Schedule(
+            init_loss_scaling,
+            incr_ratio,
+            decr_ratio,
+            incr_every_n_steps,
+            decr_every_n_nan_or_inf,
+            use_dynamic_loss_scaling,
+        )
+        with eager_mode():
+            self._scale = LossScale(schedule)
+        # Since the last update: whose gradients are unscaled, and are they finite; and who has stepped.
+        self._finite: dict[int, Tensor] = {}
+        self._stepped: set[int] = set()
+
+    def is_enable(self) -> bool:
+        return self._enable
+
+    def is_use_dynamic_loss_scaling(self) -> bool:
+        return self._scale.schedule.dynamic
+
+    def get_init_loss_scaling(self) -> float:
+        return self._scale.schedule.initial
+
+    def get_loss_scaling(self) -> float:
+        """The scale as it is now."""
+        return float(self._scale.value)
+
+    def scale(self, var: Tensor) -> Tensor:
+        """The loss times the scale. Call `backward()` on this."""
+        with converting_inputs(None):
+            return self._scale.scaled(var) if self._enable else var
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale, as before clipping them. `step` does it otherwise."""
+        if not self._enable:
+            return
+        if id(optimizer) in self._finite:
+            raise RuntimeError("these gradients are unscaled already; call update() after each step()")
+        pairs = [
+            (one, grad)
+            for one in optimizer.parameters()
+            if not one.stop_gradient and (grad := one.grad) is not None
+        ]
+        with updating():
+            grads, self._finite[id(optimizer)] = self._scale.unscaled([grad for _, grad in pairs])
+        for (parameter, _), grad in zip(pairs, grads, strict=True):
+            parameter.grad = grad
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Step, unless a gradient is not finite. Then no parameter or optimizer state changes."""
+        if not self._enable:
+            optimizer.step()
+            return
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("this optimizer has stepped already; call update() after each step()")
+        if id(optimizer) not in self._finite:
+            self.unscale_(optimizer)
+        finite = self._finite[id(optimizer)]
+        if not oarlock.in_dynamic_mode():
+            with only_if(finite):
+                optimizer.step()
+        elif finite:
+            optimizer.step()
+        if self._scale.schedule.dynamic:
+            self._stepped.add(id(optimizer))
+        else:  # there is nothing to update, so Paddle does not ask for the call
+            del self._finite[id(optimizer)]
+
+    def update(self) -> None:
+        """Adjust the scale, once all optimizers have stepped."""
+        flags, self._finite, self._stepped = list(self._finite.values()), {}, set()
+        if flags:
+            depends_on(lambda: attrs.astuple(self._scale.schedule))
+            with updating():
+                self._scale.update(functools.reduce(oarlock.logical_and, flags))
+
+    def minimize(self, optimizer: Optimizer, loss: Tensor | None = None) -> None:
+        """`step(optimizer)` and `update()`, after `backward()` on the scaled loss."""
+        self.step(optimizer)
+        self.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale, the counts and the settings, under Paddle's keys. It is empty if scaling is off."""
+        if not self._enable:
+            return {}
+        scale = self._scale
+        return {
+            "scale": scale.value.numpy().reshape(1),
+            "incr_count": int(scale.good),
+            "decr_count": int(scale.bad),
+            **{name: getattr(scale.schedule, name) for name in _SETTINGS},
+            "use_dynamic_loss_scaling": scale.schedule.dynamic,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. It must fit whole, or nothing changes."""
+        if not self._enable:
+            return
+        if state_dict.keys() != (own := self.state_dict()).keys():
+            raise ValueError(f"nothing was loaded: the state has {list(state_dict)}, and not {list(own)}")
+        scale, value = self._scale, float(np.asarray(state_dict["scale"]).item())
+        good, bad = int(state_dict["incr_count"]), int(state_dict["decr_count"])
+        settings = {name: state_dict[name] for name in _SETTINGS}
+        scale.schedule = Schedule(value, dynamic=bool(state_dict["use_dynamic_loss_scaling"]), **settings)
+        for tensor, number in ((scale.value, value), (scale.good, good), (scale.bad, bad)):
+            tensor.set_value(number)
+
+    set_state_dict = load_state_dict

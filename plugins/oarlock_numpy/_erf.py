@@ -1,0 +1,38 @@
+"""The error function, which NumPy lacks: a table of exact values, and Taylor's series from the nearest."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oarlock_hookspecs import Array, Kernel
+
+_STEPS = 256  # entries for each unit of x
+_LIMIT = 6  # beyond this it is ±1, in float64 too
+
+
+def erf_kernel(xp: Any) -> Kernel:
+    @functools.cache
+    def table(dtype: Any) -> Array:
+        return xp.array([math.erf(n / _STEPS) for n in range(-_LIMIT * _STEPS, _LIMIT * _STEPS + 1)], dtype)
+
+    def erf(x: Array) -> Array:
+        x = xp.clip(x, -_LIMIT, _LIMIT)
+        entry = xp.rint(x * _STEPS)
+        near = entry * (1 / _STEPS)
+        offset = x - near
+        # The n-th derivative of exp(-x²) is ±H_n(x) exp(-x²), with Hermite's polynomials H_n.
+        hermite = [1, 2 * near]
+        for n in range(1, 2 if x.dtype.itemsize == 4 else 5):
+            hermite.append(2 * near * hermite[n] - 2 * n * hermite[n - 1])
+        series = hermite[-1]
+        for n in reversed(range(len(hermite) - 1)):
+            series = hermite[n] - series * offset * (1 / (n + 2))
+        positions = xp.fmax(entry + _LIMIT * _STEPS, 0).astype("int32")  # NaN comes through the series
+        return (
+            table(x.dtype).take(positions) + xp.exp(-near * near) * (2 / math.sqrt(math.pi)) * offset * series
+        )
+
+    return erf

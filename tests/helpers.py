@@ -1,14 +1,17 @@
 """What several test files share."""
 
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
 import sys
 import textwrap
 import types
+from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import oarlock
 from oarlock import nn, static
@@ -16,6 +19,12 @@ from oarlock import nn, static
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
+
+
+@functools.cache
+def paddle_results():
+    """What real Paddle 3.3.1 gave, as `paddle_peer/test_functions.py` recorded it."""
+    return safetensors.numpy.load_file(Path(__file__).parent / "data" / "paddle-results.safetensors")
 
 
 def leaf(values, dtype=None):
@@ -28,6 +37,18 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)].astype("float64")).max(initial=1e-3)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def finite_differences(function, arrays, index, weights):
+    """The gradient of `(function(*arrays) * weights(shape)).sum()` for one of the arrays."""
+    gradient, step = np.zeros_like(arrays[index]), 1e-6
+    for position in np.ndindex(gradient.shape):
+        for sign in (1, -1):
+            moved = [array.copy() for array in arrays]
+            moved[index][position] += sign * step
+            result = function(*moved)
+            gradient[position] += sign * (result * weights(np.shape(result))).sum() / (2 * step)
+    return gradient
 
 
 def most_in_a_group(weight, m=4):

@@ -102,3 +102,18 @@ def inputs_for(shapes, dtype):
     return [
         np.asarray(random.uniform(0.2, 2, shape) * random.choice([-1, 1], shape), dtype) for shape in shapes
     ]
+
+
+def direction(shape):
+    return np.random.default_rng(2).standard_normal(shape)
+
+
+def results_of(library, function, arrays):
+    """The value, and then each input's gradient along `direction`, as arrays."""
+    tensors = [library.to_tensor(array, stop_gradient=False) for array in arrays]
+    result = function(library, *tensors)
+    (result * library.to_tensor(direction(result.shape), result.dtype)).sum().backward()
+    return [
+        result.numpy(),
+        *(np.zeros_like(one.numpy()) if one.grad is None else one.grad.numpy() for one in tensors),
+    ]

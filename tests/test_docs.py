@@ -1,9 +1,12 @@
 """The examples and the docs' Python blocks run, and the docs' links lead somewhere."""
 
+import gzip
 import re
 import runpy
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import most_in_a_group
@@ -38,3 +41,15 @@ def test_the_static_sparsity_script(engine):
     assert (most_in_a_group(sparse), most_in_a_group(sparse.T), (sparse != 0).mean()) == (2, 2, 0.5)
     assert dense.all()
     assert script["losses"][-1] < script["losses"][0] / 2
+
+
+def test_the_fashion_mnist_example_on_made_up_images(tmp_path, monkeypatch, capsys):
+    labels = np.arange(130, dtype="uint8") % 2
+    for split in ("train", "t10k"):
+        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+        images = np.repeat(labels * 200, 28 * 28)
+        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", "--data", "."])
+    runpy.run_path(str(ROOT / "examples" / "fashion_mnist.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("loaded again: 100.00%\n")

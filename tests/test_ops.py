@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import oarlock
-from helpers import assert_close, leaf, run_as_plan
+from helpers import assert_close, finite_differences, leaf, run_as_plan
 from oarlock import nn, static
-from op_cases import CASES, inputs_for
+from op_cases import CASES, direction, inputs_for
 
 each_case = pytest.mark.parametrize(("function", "reference", "shapes"), CASES.values(), ids=CASES)
 
@@ -19,28 +19,13 @@ def value_and_gradients(function, tensors):
     return [result, *(tensor.grad for tensor in tensors)]
 
 
-def direction(shape):
-    return np.random.default_rng(2).standard_normal(shape)
-
-
-def finite_differences(reference, arrays, index):
-    gradient, step = np.zeros_like(arrays[index]), 1e-6
-    for position in np.ndindex(gradient.shape):
-        for sign in (1, -1):
-            moved = [array.copy() for array in arrays]
-            moved[index][position] += sign * step
-            result = reference(*moved)
-            gradient[position] += sign * (result * direction(np.shape(result))).sum() / (2 * step)
-    return gradient
-
-
 @each_case
 def test_value_and_gradient(function, reference, shapes):
     arrays = inputs_for(shapes, "float64")
     result, *gradients = value_and_gradients(function, [leaf(array) for array in arrays])
     assert_close(result, reference(*arrays), 1e-12)
     for index, gradient in enumerate(gradients):
-        assert_close(gradient, finite_differences(reference, arrays, index), 1e-6)
+        assert_close(gradient, finite_differences(reference, arrays, index, direction), 1e-6)
 
 
 @each_case
@@ -53,7 +38,9 @@ def test_second_derivative(function, reference, shapes):
 
     arrays = inputs_for(shapes, "float64")
     _, gradient, *_ = value_and_gradients(squared_gradient, [leaf(array) for array in arrays])
-    expected = finite_differences(lambda *moved: squared_gradient(*map(leaf, moved)).item(), arrays, 0)
+    expected = finite_differences(
+        lambda *moved: squared_gradient(*map(leaf, moved)).item(), arrays, 0, direction
+    )
     assert_close(gradient, expected, 1e-6)
 
 

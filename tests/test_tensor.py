@@ -1,10 +1,12 @@
 import copy
+import math
+import pickle
 
 import numpy as np
 import pytest
 
 import oarlock
-from helpers import leaf
+from helpers import leaf, run_as_plan
 
 
 @pytest.mark.parametrize(
@@ -98,3 +100,56 @@ def test_a_leaf_cannot_be_edited_under_autograd():
     with oarlock.no_grad():
         x.add_(1)
     assert (x.item(), x.stop_gradient, x.is_leaf) == (3, False, True)
+
+
+def test_random_numbers_follow_the_seed_and_the_saved_state():
+    def draws():
+        weights = oarlock.to_tensor([1.0, 2.0, 3.0])
+        tensors = [oarlock.randint(9, shape=[9]), oarlock.randperm(9), oarlock.multinomial(weights, 9, True)]
+        return [one.tolist() for one in (*tensors, oarlock.normal(weights), oarlock.bernoulli(weights / 4))]
+
+    oarlock.seed(1)
+    first, state, second = draws(), oarlock.get_rng_state(), draws()
+    oarlock.set_rng_state(state)
+    assert draws() == second != first
+    oarlock.seed(1)
+    assert draws() == first
+
+
+def test_random_distributions():
+    def shares(drawn):
+        return np.bincount(drawn.numpy().ravel()) / drawn.size
+
+    weights = oarlock.to_tensor([1.0, 0.0, 3.0])
+    assert shares(oarlock.randint(1, 3, [9000])) == pytest.approx([0, 0.5, 0.5], abs=0.02)
+    assert shares(oarlock.multinomial(weights, 9000, True)) == pytest.approx([0.25, 0, 0.75], abs=0.02)
+    assert shares(oarlock.multinomial(weights.expand([9000, 3]))) == pytest.approx([0.25, 0, 0.75], abs=0.02)
+    normal = oarlock.normal(2.0, 3.0, [9000])
+    assert (normal.mean().item(), normal.std().item()) == pytest.approx((2, 3), abs=0.1)
+
+
+def test_dlpack_and_pickle_copy_the_values():
+    array = np.arange(6.0).reshape(2, 3)
+    tensor = oarlock.from_dlpack(array.T)
+    array[0] = -1
+    for twin in (
+        np.from_dlpack(tensor),
+        oarlock.from_dlpack(oarlock.utils.dlpack.to_dlpack(tensor)),
+        pickle.loads(pickle.dumps(tensor)),
+    ):
+        assert (twin.dtype, twin.tolist()) == ("float64", [[0, 3], [1, 4], [2, 5]])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-15), ("float32", 3e-7)])
+def test_erf_and_log1p_to_the_last_places(dtype, tolerance, engine):
+    x = np.concatenate([np.linspace(-7, 7, 2001), np.logspace(-30, 30, 61), [np.inf, np.nan]]).astype(dtype)
+    erf, log1p = run_as_plan(lambda x: [x.erf(), x.abs().log1p()], x)
+    np.testing.assert_allclose(erf, [math.erf(one) for one in x], tolerance)
+    np.testing.assert_allclose(log1p, [math.log1p(abs(one)) for one in x], tolerance)
+
+
+def test_products_have_gradients_at_zeros():
+    for values, expected in [([2.0, 0.0, 3.0], [0, 6, 0]), ([0.0, 0.0, 3.0], [0, 0, 0])]:
+        x = leaf(values)
+        x.prod().backward()
+        assert x.grad.tolist() == expected

@@ -79,7 +79,7 @@ class GradScaler:
             return self._scale.scaled(var) if self._enable else var
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Divide the optimizer's gradients by the scale, as before clipping them. `step` does it otherwise."""
+        """Divide the optimizer's gradients by the scale, as before clipping them. Else `step` does it."""
         if not self._enable:
             return
         if id(optimizer) in self._finite:

@@ -66,7 +66,7 @@ class _Uses:
         if parameter in self.tables:
             return Weight(parameter, names, reason=None if axis is None else "it is tied to an embedding")
         if axis is None and parameter.ndim > 1:
-            reason = "it is not known to be a Linear's, a Conv2D's or a recorded matmul's (see add_supported_layer)"
+            reason = "no Linear, Conv2D or recorded matmul is known to use it (see add_supported_layer)"
             return Weight(parameter, names, reason=reason)
         return Weight(parameter, names, axis)
 
@@ -76,7 +76,11 @@ def weights_of(model: nn.Layer | Program) -> list[Weight]:
     uses = _Uses()
     if isinstance(model, Program):
         uses.add_program(model)
-        return [uses.weight(one, [], None) for one in model.all_parameters()]
+        read = {value.name for node in model.nodes for value in node.inputs}
+        return [
+            uses.weight(one, [], None) if one.name in read else Weight(one, (one.name,))
+            for one in model.all_parameters()
+        ]
     if not isinstance(model, nn.Layer):
         raise TypeError(f"expected a Layer or a Program, but got {type(model).__name__}")
 

@@ -22,8 +22,8 @@ def _checked(
                 raise ValueError(problem)
             if not lowest <= position < size:
                 raise IndexError(
-                    f"index {position} is out of range for axis {number} of a tensor of shape {list(x.shape)}, "
-                    f"which takes {lowest} to {size - 1}"
+                    f"index {position} is out of range for axis {number} of a tensor of shape "
+                    f"{list(x.shape)}, which takes {lowest} to {size - 1}"
                 )
     return (*[slice(None)] * axis, *indices)
 

@@ -43,8 +43,8 @@ def _in_float32(kernel: Kernel) -> Kernel:
 
 def _elementwise(xp: Any) -> dict[str, Kernel]:
     as_named = (
-        "add subtract multiply divide floor_divide remainder power maximum minimum equal not_equal less_equal "
-        "where abs square sqrt exp expm1 log log1p sin cos tanh floor"
+        "add subtract multiply divide floor_divide remainder power maximum minimum equal not_equal "
+        "less_equal where abs square sqrt exp expm1 log log1p sin cos tanh floor"
     )
     return {
         **{name: getattr(xp, name) for name in as_named.split()},

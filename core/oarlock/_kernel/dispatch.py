@@ -51,8 +51,9 @@ def converting_inputs(
 ) -> AbstractContextManager[None]:
     """For a block, give each of this thread's ops `convert(op, inputs)` in place of its inputs.
 
-    Gradient rules, and the parts of a composite op, are left alone. `None` converts nothing. `convert` must
-    be hashable, since `jit.to_static` keeps a trace for each.
+    Two operands of different dtypes go through it first, as the op "promotion". Gradient rules, and the parts
+    of a composite op, are left alone. `None` converts nothing. `convert` must be hashable, since
+    `jit.to_static` keeps a trace for each.
     """
     return overriding(thread, converter=convert)
 

@@ -92,8 +92,8 @@ def _gradient(node: GradientContext, *grads: Tensor) -> list[Tensor | None]:
     for (saved, version), position in zip(context._saved, node.attributes["positions"], strict=True):
         if isinstance(saved, Tensor) and saved._storage.version != version:
             raise RuntimeError(
-                f"the gradient of {layer.__name__} needs a saved tensor ({saved.spec}), which has been edited "
-                "in place since; edit it after backward(), or edit a clone()"
+                f"the gradient of {layer.__name__} needs a saved tensor ({saved.spec}), which has been "
+                "edited in place since; edit it after backward(), or edit a clone()"
             )
         if position is not None:  # a saved result leads back to this op, for second derivatives
             saved = Tensor._wrap(saved._storage)

@@ -76,7 +76,8 @@ class _Selection:
 
     def _arranged(self, narrowed: Tensor) -> Tensor:
         shape = tuple(1 if axis is None else narrowed.spec.shape[axis] for axis in self.kept)
-        arranged = RESHAPE(narrowed, shape=shape)
+        # A view of a variable would cost a copy of it at its next update.
+        arranged = narrowed if self.picks and shape == narrowed.spec.shape else RESHAPE(narrowed, shape=shape)
         return arranged if self.order is None else TRANSPOSE(arranged, order=self.order)
 
     def take(self, x: Tensor) -> Tensor:

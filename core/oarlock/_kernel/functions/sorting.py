@@ -43,7 +43,7 @@ def topk(
 
 
 def equal_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For a list: its sorting order; which of the sorted start a new value; and each element's value's rank."""
+    """A list's sorting order; which of the sorted start a new value; and the rank of each one's value."""
     order = argsort(x)
     ordered, positions = x[order], arange(x.spec.shape[0])
     starts = (ordered != ordered[positions - 1]) | (positions == 0)

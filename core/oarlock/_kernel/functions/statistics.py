@@ -103,7 +103,7 @@ def _root(total: Tensor, degree: float) -> Tensor:
 
 @named
 def norm(x: Tensor, p: float | str | None = None, axis: Axes = None, keepdim: bool = False) -> Tensor:
-    """The `p`-norm along one axis, or of all elements; `p` may be 0 or infinite. Over two axes, Frobenius's."""
+    """The `p`-norm along one axis or of all elements, where `p` may be 0 or infinite; or Frobenius's."""
     over_matrices = axis is not None and len(as_axes(axis, x.ndim)) > 1
     if p not in (None, "fro") and (isinstance(p, str) or over_matrices):
         raise ValueError(f"p={p!r} is not supported for matrices; use 'fro', or one axis")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class TracedCall:
-    """A plan gives the results, and also the gradients, edited arguments and attributes that a call leaves."""
+    """A plan gives the results, and the gradients, edited arguments and attributes that a call leaves."""
 
     def __init__(
         self,

@@ -158,7 +158,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | No
         raise ValueError("arange needs a step other than 0")
     if any(isinstance(one, float) for one in (start, end, step)):
         counted = COUNT(size=max(0, math.ceil((end - start) / step))).astype(float64)
-        return (counted * step + start).astype(as_dtype(dtype))
+        return (counted * float(step) + float(start)).astype(as_dtype(dtype))
     counted = COUNT(size=larger(-((as_size(start) - as_size(end)) // step), 0))
     counted = counted if step == 1 else counted * step
     counted = counted if as_size(start) == 0 else counted + start

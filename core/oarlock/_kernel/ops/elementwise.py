@@ -23,6 +23,7 @@ from oarlock._kernel.dtypes import (
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.creation import full_on, to_tensor
 from oarlock._kernel.shapes import Shape, Spec, broadcast_shapes
+from oarlock._kernel.state import overriding, thread
 
 if TYPE_CHECKING:
     from oarlock._kernel.autograd.graph import GradientContext
@@ -32,6 +33,7 @@ Operand: TypeAlias = "Tensor | float | Dim | np.generic | np.ndarray[Any, Any]"
 Partial: TypeAlias = "Callable[[GradientContext, Tensor], Tensor] | None"
 
 _NUMBERS = (int, float, Dim, np.generic)
+_PROMOTION = Op("promotion", list)  # never run; see `converting_inputs`
 
 
 def is_operand(item: object) -> TypeGuard[Operand]:
@@ -43,6 +45,9 @@ def operands(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     if isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):
         if x._storage.spec.dtype is y._storage.spec.dtype:
             return x, y
+        if (convert := thread.converter) is not None and x.ndim and y.ndim:
+            with overriding(thread, converter=None):
+                x, y = convert(_PROMOTION, (x, y))
         dtype = promote(x.dtype, y.dtype, (not x.ndim, not y.ndim))
         return cast(x, dtype), cast(y, dtype)
     if not isinstance(x, tensors.Tensor) and isinstance(y, tensors.Tensor):

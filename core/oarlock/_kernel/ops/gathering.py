@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.dtypes import bool_, int64
 from oarlock._kernel.op import Op, built_in
-from oarlock._kernel.ops.creation import arange, full_on, zeros_like
+from oarlock._kernel.ops.creation import arange, full_on
 from oarlock._kernel.ops.elementwise import unbroadcast, where
 from oarlock._kernel.ops.movement import RESHAPE
 from oarlock._kernel.shapes import Shape, Spec, as_axis, broadcast_shapes, element_count, same_spec
@@ -69,19 +69,13 @@ def _scatter_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | N
     if not context.needs(1):
         return [for_x, None, *[None] * len(indices)]
     # Of several updates for one position only the last counts, so number them and see which stay.
-    start, stop, shape = (
-        options["axis"],
-        options["axis"] + len(indices),
-        _index_shape([i.spec for i in indices]),
-    )
-    numbers, flat = RESHAPE(arange(element_count(shape)), shape=shape), {**options, "axis": 0}
-    board = zeros_like(
-        RESHAPE(arange(element_count(grad.spec.shape[start:stop])), shape=grad.spec.shape[start:stop])
-    )
+    chosen, start = GATHER(grad, *indices, **options), options["axis"]
+    after = grad.ndim - start - len(indices)
+    shape, flat = chosen.spec.shape[start : chosen.ndim - after], {**options, "axis": 0}
+    numbers = RESHAPE(arange(element_count(shape)), shape=shape)
+    board = full_on(grad._storage.device, Spec(grad.spec.shape[start : grad.ndim - after], int64), 0)
     stays = GATHER(SCATTER(board, numbers, *indices, **flat), *indices, **flat) == numbers
-    chosen = where(
-        RESHAPE(stays, shape=shape + (1,) * (grad.ndim - stop)), GATHER(grad, *indices, **options), 0
-    )
+    chosen = where(RESHAPE(stays, shape=shape + (1,) * after), chosen, 0)
     return [for_x, unbroadcast(chosen, context.input_specs[1].shape), *[None] * len(indices)]
 
 

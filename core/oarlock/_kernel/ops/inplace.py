@@ -142,7 +142,7 @@ def _edit_alone(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
             result = where(thread.condition, result, before)
         if recorded_variable and not result.stop_gradient and thread.grad_enabled:
             raise RuntimeError(
-                f"a Program cannot differentiate through its variable {target.name}; detach() what it is given"
+                f"a Program cannot differentiate through its variable {target.name}; detach() its new value"
             )
         _overwrite(target, result, recorded_variable)
     if thread.grad_enabled and (not result.stop_gradient or not target.is_leaf):

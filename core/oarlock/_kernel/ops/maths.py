@@ -1,4 +1,4 @@
-"""The elementwise functions that need a kernel of their own. `functions/maths.py` builds the rest from them."""
+"""The elementwise functions that need a kernel of their own. `functions/maths.py` has the rest."""
 
 from __future__ import annotations
 

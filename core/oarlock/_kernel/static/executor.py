@@ -212,6 +212,6 @@ def _require_computed(program: Program, fetches: Sequence[Value]) -> None:
         for value in node.inputs:
             if value.kind == "result" and value not in computed:
                 raise ValueError(
-                    f"{node.op.name} at {node.origin} needs {value.name}, which clone(for_test=True) left out; "
-                    "record it in the training program, or record the model again after eval()"
+                    f"{node.op.name} at {node.origin} needs {value.name}, which clone(for_test=True) left "
+                    "out; record it in the training program, or record the model again after eval()"
                 )

@@ -136,7 +136,7 @@ def _parts_of(node: Node, scratch: Program) -> list[Node]:
 def recorded_instead(
     node: Node, scratch: Program, record: Callable[[list[Tensor]], Sequence[Tensor] | None]
 ) -> list[Node] | None:
-    """The nodes that `record(inputs)` appends to `scratch`, taken out again and ending in `node`'s results."""
+    """The nodes that `record(inputs)` appends to `scratch`, taken out again to give `node`'s results."""
     start = len(scratch._nodes)
     names: dict[Value, Value] = {}
     requirements: list[Requirement] = []

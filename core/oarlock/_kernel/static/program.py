@@ -134,7 +134,7 @@ class Program:
         return tensor if tensor._storage.value is value else tensors.Tensor._wrap(self._storage_for(value))
 
     def clone(self, for_test: bool = False) -> Program:
-        """A copy that shares this program's variables. `for_test` leaves out gradients, updates and dropout."""
+        """A copy that shares this program's variables. `for_test` leaves out all that only trains."""
         twin = Program()
         vars(twin).update({name: copy.copy(member) for name, member in vars(self).items()}, _id=twin._id)
         if for_test:

@@ -62,5 +62,5 @@ def on_every_call(effect: Callable[[], object]) -> None:
 
 
 def is_tracing() -> bool:
-    """Whether `jit` is recording a function, whose parameters are eager and whose code follows eager rules."""
+    """Whether `jit` is recording a function, whose parameters are eager and follow eager rules."""
     return thread.trace is not None

@@ -36,8 +36,8 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
 
 @named
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return where(x > 0, x, x * negative_slope)
+    """`negative_slope * x` where `x` is negative, and `x` elsewhere."""
+    return where(x < 0, x * negative_slope, x)
 
 
 @named

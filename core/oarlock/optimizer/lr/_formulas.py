@@ -246,7 +246,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
-    """Rises to `max_learning_rate` in the first `phase_pct` of the steps, and falls to `end_learning_rate`."""
+    """Rises to `max_learning_rate` in a first `phase_pct` of the steps, then falls to `end_learning_rate`."""
 
     def __init__(
         self,

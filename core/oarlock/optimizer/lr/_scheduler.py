@@ -51,7 +51,7 @@ class LRScheduler:
         raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
 
     def step(self, epoch: int | None = None) -> None:
-        """Go on to the next epoch, or to `epoch`. Whether that is an epoch or a batch is the caller's choice."""
+        """Go to the next epoch, or to `epoch`. The caller chooses whether those count passes or batches."""
         on_every_call(functools.partial(self._advance, epoch))
 
     def _advance(self, epoch: int | None) -> None:

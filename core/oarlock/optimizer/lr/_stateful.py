@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class LinearWarmup(LRScheduler):
-    """Rises in a line from `start_lr` to `end_lr`, and then follows `learning_rate`: a number or a scheduler."""
+    """Rises in a line from `start_lr` to `end_lr`, then follows `learning_rate`, a number or scheduler."""
 
     def __init__(
         self,

@@ -1,0 +1,258 @@
+import copy
+
+import numpy as np
+import pytest
+
+import oarlock
+from helpers import assert_close, kernels, leaf, mlp, most_in_a_group, normal
+from oarlock import nn, optimizer
+from oarlock.incubate import asp
+from oarlock.jit import to_static
+from oarlock.static import InputSpec
+
+F = nn.functional
+
+
+def batch(seed, rows=6):
+    return oarlock.to_tensor(normal(rows, 8, seed=seed)), oarlock.to_tensor(np.arange(rows) % 3)
+
+
+def both(script):
+    """What `script(wrap)` gives eagerly must be what it gives with `to_static` as `wrap`."""
+    results = []
+    for wrap in (lambda function, **options: function, to_static):
+        oarlock.seed(0)
+        results.append([np.array(item) for item in script(wrap)])
+    assert results[0]
+    for actual, expected in zip(results[1], results[0], strict=True):
+        assert_close(actual, expected, 1e-4)
+
+
+def test_a_whole_step_follows_rates_dropout_masks_hooks_and_modes(engine):
+    def script(wrap):
+        model = nn.Sequential(
+            nn.Linear(8, 16, bias_attr=False),
+            nn.BatchNorm1D(16),
+            nn.ReLU(),
+            nn.Dropout(0.3),
+            nn.Linear(16, 3),
+        )
+        schedule = optimizer.lr.ExponentialDecay(0.05, 0.8)
+        own = asp.decorate(
+            optimizer.AdamW(schedule, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1))
+        )
+
+        @wrap
+        def step(x, y):
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            own.step()
+            own.clear_grad()
+            schedule.step()
+            return loss
+
+        changes = {
+            2: lambda: asp.prune_model(model),
+            3: lambda: model[4].weight.register_hook(lambda grad: grad * -1),
+            4: schedule.step,
+            5: model.eval,
+            6: model.train,
+            7: lambda: model[0].register_forward_post_hook(lambda layer, inputs, output: output.tanh()),
+            8: lambda: setattr(model[4].bias, "stop_gradient", True),
+            9: lambda: setattr(model[3], "p", 0.6),
+        }
+        for number in range(11):
+            changes.get(number, lambda: None)()
+            yield step(*batch(number))
+            if number == 4:
+                assert getattr(step, "trace_count", 1) == 1
+        assert most_in_a_group(model[0].weight) == 2
+        yield from (*model.parameters(), model[0].weight.grad, schedule())
+
+    both(script)
+
+
+def test_a_scheduler_that_steps_first_and_set_lr_keep_their_order(engine):
+    def script(wrap):
+        weight, schedule = leaf([1.0]), optimizer.lr.StepDecay(1.0, 1, 0.5)
+        first, second = optimizer.SGD(schedule, [weight]), optimizer.SGD(0.25, [weight])
+
+        @wrap
+        def step():
+            schedule.step()
+            (weight * 1).backward()
+            first.step()
+            second.step()
+            second.set_lr(0.01)
+            first.clear_grad()
+
+        for number in range(4):
+            step()
+            second.set_lr(number)
+            yield weight
+
+    both(script)
+
+
+def test_gradients_accumulate_across_calls_and_eager_code(engine):
+    def script(wrap):
+        model = mlp(8, 4, 3)
+        own = optimizer.Momentum(
+            0.1, parameters=[*model.parameters(), unused := leaf([1.0])], weight_decay=0.1
+        )
+        accumulate = wrap(lambda x, y: F.cross_entropy(model(x), y).backward())
+        update = wrap(lambda: (own.step(), own.clear_grad()))
+        for number in range(4):
+            for part in range(number):
+                accumulate(*batch(part))
+            if number == 2:
+                (model(batch(9)[0]).sum() + unused).backward()
+            update()
+            yield from (model[0].weight, unused)
+
+    both(script)
+
+
+def test_a_layer_is_differentiated_from_outside(engine):
+    def script(wrap):
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2)
+        model, seen = wrap(encoder, input_spec=[InputSpec([None, None, 8])]), []
+        model.layers[0].linear1.weight.register_hook(lambda grad: seen.append(grad) or grad * 2)
+        for shape in ((2, 5, 8), (3, 1, 8)):
+            x = leaf(normal(*shape))
+            (model(model(x * 2)) * oarlock.to_tensor(normal(*shape, seed=1))).sum().backward()
+            yield from (x.grad, oarlock.concat([one.grad.flatten() for one in model.parameters()]))
+        assert getattr(model.forward, "trace_count", 1) == 1
+        yield from seen
+
+    both(script)
+
+
+def test_hooks_registered_inside_fire_on_every_call_with_real_values(engine):
+    def script(wrap):
+        weight, seen = leaf([1.0, 2.0]), []
+
+        def forward(x):
+            hidden = x * weight
+            hidden.register_hook(lambda grad: seen.append(grad.numpy()) or grad * 3)
+            oarlock.autograd.register_backward_final_hook(lambda: seen.append(weight.grad.numpy()))
+            return hidden.square().sum()
+
+        step, outside = wrap(lambda x: forward(x).backward()), wrap(forward)
+        for number in range(1, 3):
+            step(oarlock.full([2], number))
+            outside(oarlock.full([2], number)).backward()
+        return seen
+
+    both(script)
+
+
+def test_nests_plain_arguments_edits_and_data_sizes(engine):
+    def script(wrap):
+        @wrap
+        def function(pair, *, options, counter):
+            counter.add_(1)
+            chosen = pair[0][pair[0] > options["above"]]
+            return {"mean": chosen.mean() * pair[1], "rest": (options["above"], None, [chosen])}
+
+        counter = oarlock.zeros([])
+        for seed, above in enumerate((0, 0, 0.5)):
+            x = leaf(normal(7, seed=seed))
+            results = function([x, oarlock.ones([2])], counter=counter, options={"above": above})
+            assert results["rest"][:2] == (above, None)
+            results["mean"].backward()
+            yield from (results["mean"], results["rest"][2][0], x.grad, counter)
+
+    both(script)
+
+
+def test_a_pruned_layer_gets_the_sparse_kernels():
+    model = to_static(mlp(16, 32, 8))
+    x = oarlock.to_tensor(normal(4, 16))
+    model(x)
+    assert kernels(model.forward.plan()).count("native dense product") == 2
+    asp.prune_model(model)
+    assert_close(model(x), model.forward.dygraph_function(x))
+    assert (kernels(model.forward.plan()).count("native sparse 2:4 product"), model.forward.trace_count) == (
+        2,
+        1,
+    )
+
+
+class Decorated(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.last = nn.Linear(8, 2), None
+
+    @to_static(input_spec=[InputSpec([None, 8])])
+    def forward(self, x):
+        self.last = self.linear(x)
+        return self.last * 2
+
+
+def test_a_method_has_its_own_traces_and_is_saved_with_its_specs(tmp_path):
+    first, second = Decorated(), Decorated()
+    for seed, model in enumerate([first, second, first, first, copy.deepcopy(first)]):
+        model.linear.bias.set_value(normal(2, seed=seed))
+        x = batch(seed, seed + 1)[0]
+        assert_close(model(x), model.linear(x) * 2)
+        assert_close(model.last, model.linear(x))
+    oarlock.jit.save(first, tmp_path / "model")
+    assert_close(oarlock.jit.load(tmp_path / "model")(x), first(x))
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x * float(x.sum()),
+        lambda x: x * x.numpy().sum(),
+        lambda x: x if x.shape[0] > 1 else -x,
+        lambda x: x if x.shape[0] == 1 else -x,
+        lambda x: x if x.shape != [2] else -x,
+        lambda x: sum(x),
+    ],
+)
+def test_branching_on_a_traced_value_is_an_error(branch):
+    with pytest.raises(TypeError, match="Python cannot"):
+        to_static(branch, [InputSpec([None])])(oarlock.ones([2]))
+    assert oarlock.in_dynamic_mode()
+
+
+def test_a_branch_on_an_eager_tensor_is_traced_again_when_that_changes():
+    flag = oarlock.to_tensor(True)
+    function = to_static(lambda x: x if flag else -x)
+    assert function(oarlock.ones([])).item() == 1
+    flag.set_value(False)
+    assert function(oarlock.ones([])).item() == -1
+
+
+def test_what_a_plan_cannot_repeat_is_refused():
+    class Counting(nn.Layer):
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    counting, weight = Counting(), leaf([1.0])
+    counting.total = oarlock.zeros([1])
+    with pytest.raises(RuntimeError, match=r"reads Counting\.total and then replaces it"):
+        to_static(counting)(oarlock.ones([1]))
+    assert counting.total.item() == 0
+    with pytest.raises(RuntimeError, match="reaches its argument"):
+        to_static(lambda x: x.exp().backward())(weight)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        oarlock.grad(to_static(oarlock.exp)(weight), weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="freed the graph"):
+        to_static(lambda: (loss := weight * 2).backward() or loss)().backward()
+    result = to_static(lambda x: x * weight)(leaf([2.0]))
+    weight.set_value([5.0])
+    with pytest.raises(RuntimeError, match="edited in place"):
+        result.backward()
+
+
+def test_tracing_again_and_again_warns():
+    function = to_static(lambda x, factor: x * factor)
+    for factor in range(31):
+        function(oarlock.ones([]), factor)
+    with pytest.warns(RuntimeWarning, match="traced 32 times"):
+        function(oarlock.ones([]), 31)

@@ -180,7 +180,7 @@ for equation, *shapes in [
 ACTIVATIONS = "relu6 leaky_relu elu celu selu gelu silu swish mish hardswish hardsigmoid hardtanh"
 for name in ACTIVATIONS.split():
     call(f"F.{name}", [M], prepare=lambda x: x * 3.3)
-for name in ("softplus", "softsign", "log_sigmoid", "glu"):
+for name in ("softmax", "softplus", "softsign", "log_sigmoid", "glu"):
     call(f"F.{name}", [M])
 call("F.gelu", [M], True)
 call("F.softplus", [M], 2, 3)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import oarlock
 from helpers import most_in_a_group
 from oarlock_hookspecs import hooks
 
@@ -53,3 +54,14 @@ def test_the_fashion_mnist_example_on_made_up_images(tmp_path, monkeypatch, caps
     monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", "--data", "."])
     runpy.run_path(str(ROOT / "examples" / "fashion_mnist.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith("loaded again: 100.00%\n")
+
+
+def test_every_layer_and_function_is_listed_for_paddle_users():
+    def home(name):
+        return getattr(getattr(oarlock, name), "__module__", "")
+
+    text = (ROOT / "docs" / "coming-from-paddle.md").read_text(encoding="utf-8")
+    functions = [name for name in oarlock.__all__ if ".ops." in home(name) or ".functions." in home(name)]
+    modules = (oarlock.nn, oarlock.nn.functional, oarlock.optimizer.lr, oarlock.io, oarlock.metric)
+    names = functions + [name for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`.]", text)] == []

@@ -1,5 +1,7 @@
 """Every function against Paddle's recorded results and finite differences; eagerly, in plans and in files."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -135,3 +137,13 @@ def test_the_cases_cover_every_op():
     with static.program_guard(main := static.Program()):  # differentiating it records its parts
         nn.functional.scaled_dot_product_attention(*[oarlock.ones([1, 1, 1, 1])] * 3)
     assert BUILT_IN.keys() - seen - {node.op.name for node in main.nodes} == {"uniform", "normal"}
+
+
+def test_a_version_1_model_with_every_forward_op_opens():
+    """It holds some of the cases, each as one result. It must never be made again."""
+    model = oarlock.jit.load(Path(__file__).parent / "data" / "model-v1-every-op.oarlock")
+    wanted = [spec.name.rpartition("/") for spec in model.input_spec]
+    results = model(*[inputs_for(CASES[name][1], "float32")[int(index)] for name, _, index in wanted])
+    assert len(results) > 20
+    for name, result in results.items():
+        assert_close(result.flatten(), paddle_results()[name][: result.size])

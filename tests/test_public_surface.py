@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import oarlock
+from helpers import python
+
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(
     path for folder in ("hookspecs", "core", "plugins") for path in (ROOT / folder).rglob("*.py")
@@ -23,7 +26,7 @@ def module_name(path):
 @pytest.mark.parametrize("name", [name for name in map(module_name, SOURCES) if "._" not in name])
 def test_a_public_module_lists_what_it_has(name):
     module = importlib.import_module(name)
-    assert [item for item in module.__all__ if item not in vars(module)] == []
+    assert [item for item in module.__all__ if not hasattr(module, item)] == []
 
 
 def private_uses(path):
@@ -46,3 +49,14 @@ def test_plugins_and_layers_use_public_names_only():
     paths = [path for path in SOURCES if module_name(path).startswith(BUILT_ON_THE_KERNEL)]
     assert len(paths) > 30
     assert {module_name(path): uses for path in paths if (uses := list(private_uses(path)))} == {}
+
+
+def test_bfloat16_is_imported_only_when_it_is_used(tmp_path):
+    oarlock.save(oarlock.ones([1], "bfloat16"), tmp_path / "state")
+    code = """
+        import sys, oarlock
+        with oarlock.amp.auto_cast():
+            oarlock.nn.Linear(1, 1)(oarlock.ones([1]))
+        print("ml_dtypes" in sys.modules, oarlock.load("state").dtype == oarlock.bfloat16)
+    """
+    assert python(code, cwd=tmp_path).stdout == "False True\n"

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 import oarlock
@@ -42,3 +44,10 @@ def test_a_subclass_drives_groups_and_parameters_with_rates_of_their_own():
         optimizer.step()
         schedule.step()
     assert (plain.item(), own.item()) == (-7, -10.5)
+
+
+def test_a_copy_of_an_optimizer_follows_the_copy_of_its_scheduler():
+    original = SGD(schedule := lr.StepDecay(1.0, 1, 0.5), [leaf([1.0])])
+    twin, twins_schedule = copy.deepcopy((original, schedule))
+    twins_schedule.step()
+    assert (original.get_lr(), twin.get_lr()) == (1, 0.5)

@@ -1,10 +1,13 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
+from typing import Any as _Any
+
 from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from oarlock._kernel.checkpoints.nested import load, save
+from oarlock._kernel.dtypes import bfloat16 as _bfloat16
+from oarlock._kernel.dtypes import bool_ as bool
 from oarlock._kernel.dtypes import (
-    bfloat16,
     finfo,
     float16,
     float32,
@@ -18,7 +21,6 @@ from oarlock._kernel.dtypes import (
     set_default_dtype,
     uint8,
 )
-from oarlock._kernel.dtypes import bool_ as bool
 from oarlock._kernel.exchange import from_dlpack
 from oarlock._kernel.functions.einsum import einsum
 from oarlock._kernel.functions.logic import (
@@ -230,4 +232,6 @@ __all__ = [  # noqa: RUF022
 ]
 # fmt: on
 
-__getattr__ = _mounted_attributes(__name__)
+
+def __getattr__(name: str) -> _Any:
+    return _bfloat16() if name == "bfloat16" else _mounted_attributes(__name__)(name)

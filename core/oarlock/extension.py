@@ -3,6 +3,7 @@
 from oarlock._kernel.arguments import named, require_choice
 from oarlock._kernel.autograd.graph import GradientContext
 from oarlock._kernel.autograd.row_sparse import is_row_sparse
+from oarlock._kernel.checkpoints.programs import keep_with_program
 from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, plugin_state_restorers
 from oarlock._kernel.dims import Dim, Size, larger
 from oarlock._kernel.dispatch import converting_inputs
@@ -76,6 +77,7 @@ __all__ = [
     "is_symbolic",
     "is_tracing",
     "isolated",
+    "keep_with_program",
     "larger",
     "lifetimes",
     "list_plugins",

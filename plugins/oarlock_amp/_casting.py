@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 import oarlock
-from oarlock.extension import converting_inputs, require_choice
+from oarlock.extension import converting_inputs, is_float, require_choice
 from oarlock_amp._lists import OpLists
 
 if TYPE_CHECKING:
@@ -17,14 +17,11 @@ if TYPE_CHECKING:
     from oarlock import Tensor
     from oarlock.extension import DTypeLike, Op
 
-CONVERTIBLE = (oarlock.float32, oarlock.float16, oarlock.bfloat16)
-
 
 def narrow_dtype(dtype: DTypeLike) -> Any:
-    for narrow in CONVERTIBLE[1:]:
-        if str(dtype) == narrow.name or dtype is narrow.type:
-            return narrow
-    raise ValueError(f"dtype={dtype!r} is not supported; use 'float16' or 'bfloat16'")
+    name = getattr(dtype, "__name__", str(dtype))
+    require_choice("dtype", name, "float16", "bfloat16")
+    return getattr(oarlock, name)
 
 
 @attrs.frozen
@@ -35,8 +32,8 @@ class _Policy:
     promotes: bool
 
     def __call__(self, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        floats = [tensor for tensor in inputs if tensor.dtype in CONVERTIBLE]
-        if op.name in ("cast", "copy") or not floats or any(one.dtype == oarlock.float64 for one in inputs):
+        floats = [tensor for tensor in inputs if is_float(tensor.dtype)]
+        if op.name in ("cast", "copy") or not floats or any(one.dtype == oarlock.float64 for one in floats):
             return inputs
         if op.name in self.lists.black:
             wanted = oarlock.float32
@@ -45,7 +42,7 @@ class _Policy:
         else:
             dtypes = {self._counts_as(tensor) for tensor in floats}
             wanted = dtypes.pop() if len(dtypes) == 1 else oarlock.float32
-        return [tensor.astype(wanted) if tensor.dtype in CONVERTIBLE else tensor for tensor in inputs]
+        return [tensor.astype(wanted) if is_float(tensor.dtype) else tensor for tensor in inputs]
 
     def _counts_as(self, tensor: Tensor) -> Any:
         return (

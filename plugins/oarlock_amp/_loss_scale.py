@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 
-@attrs.define
+@attrs.frozen
 class Schedule:
     """How the scale changes."""
 
@@ -44,6 +44,9 @@ class LossScale:
             create_state(unique_name.generate(name), [], "int64", 0)
             for name in ("num_good_steps", "num_bad_steps")
         )
+
+    def variables(self) -> dict[str, Tensor]:
+        return {"loss_scaling": self.value, "num_good_steps": self.good, "num_bad_steps": self.bad}
 
     def scaled(self, loss: Tensor) -> Tensor:
         # A copy, since the scale may change before this product's gradient needs it.

@@ -6,11 +6,18 @@ import functools
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import numpy as np
 
 import oarlock
-from oarlock.extension import converting_inputs, depends_on, eager_mode, only_if, recording_role
+from oarlock.extension import (
+    converting_inputs,
+    depends_on,
+    eager_mode,
+    is_tracing,
+    on_every_call,
+    only_if,
+    recording_role,
+)
 from oarlock_amp._loss_scale import LossScale, Schedule
 
 if TYPE_CHECKING:
@@ -18,6 +25,8 @@ if TYPE_CHECKING:
 
     from oarlock import Tensor
     from oarlock.optimizer import Optimizer
+
+Progress = dict[int, str]  # since the last update: which optimizers are "unscaled" or have "stepped"
 
 _SETTINGS = ("incr_ratio", "decr_ratio", "incr_every_n_steps", "decr_every_n_nan_or_inf")
 
@@ -56,9 +65,23 @@ class GradScaler:
         )
         with eager_mode():
             self._scale = LossScale(schedule)
-        # Since the last update: whose gradients are unscaled, and are they finite; and who has stepped.
-        self._finite: dict[int, Tensor] = {}
-        self._stepped: set[int] = set()
+        self._finite: dict[int, Tensor] = {}  # by optimizer: whether its last gradients were
+        self._progress: Progress = {}
+        self._traced: tuple[object, Progress] = (None, {})
+
+    def _current(self) -> Progress:
+        """A trace works on a copy, and each call of the traced function leaves what that became."""
+        if not is_tracing():
+            return self._progress
+        if self._traced[0] is not (program := oarlock.static.default_main_program()):
+            depends_on(lambda: self._progress)
+            self._traced = (program, self._progress)
+        return self._traced[1]
+
+    def _advance(self, progress: Progress) -> None:
+        if is_tracing():
+            self._traced = (self._traced[0], progress)
+        on_every_call(functools.partial(setattr, self, "_progress", progress), self)
 
     def is_enable(self) -> bool:
         return self._enable
@@ -82,7 +105,7 @@ class GradScaler:
         """Divide the optimizer's gradients by the scale, as before clipping them. Else `step` does it."""
         if not self._enable:
             return
-        if id(optimizer) in self._finite:
+        if id(optimizer) in self._current():
             raise RuntimeError("these gradients are unscaled already; call update() after each step()")
         pairs = [
             (one, grad)
@@ -90,7 +113,12 @@ class GradScaler:
             if not one.stop_gradient and (grad := one.grad) is not None
         ]
         with updating():
-            grads, self._finite[id(optimizer)] = self._scale.unscaled([grad for _, grad in pairs])
+            grads, finite = self._scale.unscaled([grad for _, grad in pairs])
+            if id(optimizer) not in self._finite:
+                with eager_mode():
+                    self._finite[id(optimizer)] = oarlock.full([], True)
+            oarlock.assign(finite, self._finite[id(optimizer)])
+        self._advance({**self._current(), id(optimizer): "unscaled"})
         for (parameter, _), grad in zip(pairs, grads, strict=True):
             parameter.grad = grad
 
@@ -99,9 +127,9 @@ class GradScaler:
         if not self._enable:
             optimizer.step()
             return
-        if id(optimizer) in self._stepped:
+        if self._current().get(id(optimizer)) == "stepped":
             raise RuntimeError("this optimizer has stepped already; call update() after each step()")
-        if id(optimizer) not in self._finite:
+        if id(optimizer) not in self._current():
             self.unscale_(optimizer)
         finite = self._finite[id(optimizer)]
         if not oarlock.in_dynamic_mode():
@@ -109,16 +137,15 @@ class GradScaler:
                 optimizer.step()
         elif finite:
             optimizer.step()
-        if self._scale.schedule.dynamic:
-            self._stepped.add(id(optimizer))
-        else:  # there is nothing to update, so Paddle does not ask for the call
-            del self._finite[id(optimizer)]
+        # A fixed scale has nothing to update, so Paddle does not ask for that call.
+        self._advance({**self._current(), id(optimizer): "stepped"} if self._scale.schedule.dynamic else {})
 
     def update(self) -> None:
         """Adjust the scale, once all optimizers have stepped."""
-        flags, self._finite, self._stepped = list(self._finite.values()), {}, set()
+        flags = [self._finite[optimizer] for optimizer in self._current()]
+        self._advance({})
         if flags:
-            depends_on(lambda: attrs.astuple(self._scale.schedule))
+            depends_on(lambda: self._scale.schedule)
             with updating():
                 self._scale.update(functools.reduce(oarlock.logical_and, flags))
 

@@ -86,7 +86,7 @@ def remove_masks(model: Layer | Program) -> None:
 def calculate_density(x: Tensor | ArrayLike) -> float:
     """The fraction of elements that are not zero."""
     array = np.asarray(x)
-    if not (array.dtype.kind in "biuf" or is_float(array.dtype)) or not array.size:
+    if not (array.dtype.kind in "biu" or is_float(array.dtype)) or not array.size:
         raise ValueError(
             f"expected a tensor or an array with some numbers, not {array.dtype}{list(array.shape)}"
         )

@@ -67,7 +67,13 @@ def test_trains_as_a_dense_table_does(mode, make, engine):
 @each_mode
 @pytest.mark.parametrize(
     "change",
-    [lambda g: g * 2, lambda g: -g / 3 + g, lambda g: g + 0.1, lambda g: g.scale_(2) is None or None],
+    [
+        lambda g: g * 2,
+        lambda g: -g / 3 + g,
+        lambda g: g + 0.1,
+        lambda g: (g.values() if g.is_selected_rows() else g).scale_(3) is None or None,
+        lambda g: g.scale_(2) is None or None,
+    ],
 )
 def test_a_hook_sees_rows_and_may_leave_other_rows_or_a_dense_gradient(mode, change, engine):
     def hook(grad):

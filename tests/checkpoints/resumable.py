@@ -87,10 +87,8 @@ class ProgramRun(EagerRun):
 
     def save(self, path):
         static.save(self.main, path)
-        oarlock.save([self.schedule.state_dict(), oarlock.get_rng_state()], f"{path}.rest")
+        oarlock.save(oarlock.get_rng_state(), f"{path}-random.checkpoint")
 
     def load(self, path):
         static.load(self.main, path)
-        schedule, random = oarlock.load(f"{path}.rest")
-        self.schedule.set_state_dict(schedule)
-        oarlock.set_rng_state(random)
+        oarlock.set_rng_state(oarlock.load(f"{path}-random.checkpoint"))

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -239,7 +240,7 @@ def test_what_a_plan_cannot_repeat_is_refused():
         to_static(counting)(oarlock.ones([1]))
     assert counting.total.item() == 0
     with pytest.raises(RuntimeError, match="reaches its argument"):
-        to_static(lambda x: x.exp().backward())(weight)
+        to_static(lambda x: x.exp().backward())(weight * 2)
     with pytest.raises(RuntimeError, match="create_graph"):
         oarlock.grad(to_static(oarlock.exp)(weight), weight, create_graph=True)
     with pytest.raises(RuntimeError, match="freed the graph"):
@@ -256,3 +257,124 @@ def test_tracing_again_and_again_warns():
         function(oarlock.ones([]), factor)
     with pytest.warns(RuntimeWarning, match="traced 32 times"):
         function(oarlock.ones([]), 31)
+
+
+def test_layers_are_watched_however_they_are_reached(engine):
+    class Model(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.table = nn.LayerList([nn.Linear(8, 8)]), nn.Embedding(8, 8)
+            self.first, self.calls, self.power = True, 0, 0
+
+        def encode(self, x):
+            self.calls += 1
+            if self.first:
+                self.first, x = False, x * 0
+            for layer in self.layers:
+                x = layer(x)
+            return F.dropout(x @ self.table.weight, training=self.training)
+
+        def warm(self, x):
+            self.eval()
+            self.power += 1
+            return x * self.power
+
+    def script(wrap):
+        model, x = Model(), batch(0)[0]
+        encode, warm = wrap(lambda x: model.encode(x)), wrap(model.warm)
+        changes = [int, int, int, model.eval, lambda: model.layers.append(nn.Tanh())]
+        for change in [*changes, lambda: setattr(model.table, "weight", oarlock.create_parameter([8, 8]))]:
+            change()
+            yield encode(x)
+        assert model.calls == getattr(encode, "trace_count", 6) in (5, 6)
+        for _ in range(2):
+            model.train()
+            yield from (warm(x), model.training)
+
+    both(script)
+    assert "__getattribute__" not in vars(nn.Layer)
+
+
+def test_an_output_that_no_loss_uses_gives_no_gradient(engine):
+    def script(wrap):
+        x, unused = leaf([0.0, 1.0]), leaf([2.0])
+        function = wrap(lambda x: (x.sum(), x.sqrt() * unused))
+        function(x)[0].backward()
+        yield from (x.grad, unused.grad is None)
+        function(x + 1)[1].backward()
+        yield from (x.grad, unused.grad)
+
+    both(script)
+
+
+def test_gradients_of_arguments_outer_variables_and_scoped_hooks(engine):
+    @dataclasses.dataclass
+    class Batch:
+        x: oarlock.Tensor
+
+    def script(wrap):
+        weight, given, factor = leaf([1.0, 2.0]), Batch(oarlock.ones([2])), 1
+
+        @wrap
+        def saliency(batch):
+            batch.x.stop_gradient = False
+            with weight.register_hook(lambda grad: grad * 10):
+                (batch.x * weight * factor).sum().backward()
+            (weight * 1).backward()
+            return Batch(batch.x.grad)
+
+        for factor in (1, 1, 1, 3):
+            yield from (saliency(given).x, given.x.grad, weight.grad, factor)
+        given.x = oarlock.zeros([2])
+        yield from (saliency(given).x, weight.grad)
+        hidden = weight * 1
+        wrap(lambda x: x.scale_(2))(hidden)
+        hidden.backward()
+        yield from (hidden, weight.grad)
+
+    both(script)
+
+
+def test_each_scheduler_keeps_its_place_among_the_updates(engine):
+    def script(wrap):
+        weight, schedules = leaf([1.0]), [optimizer.lr.StepDecay(1.0, 1, 0.5) for _ in range(2)]
+        first, second = (optimizer.SGD(schedule, [weight]) for schedule in schedules)
+        scaler = oarlock.amp.GradScaler(init_loss_scaling=4, incr_every_n_steps=2)
+
+        @wrap
+        def step():
+            scaler.scale(weight * 1).backward()
+            scaler.step(first)
+            for schedule in schedules:
+                schedule.step()
+            second.step()
+            first.clear_grad()
+
+        for _ in range(3):
+            step()
+            scaler.update()
+            yield from (weight, scaler.get_loss_scaling(), wrap(lambda x: x * schedules[0]())(weight))
+
+    both(script)
+
+
+def test_changes_that_a_plan_cannot_place_are_refused():
+    weight, unreached, schedule = leaf([1.0]), leaf([1.0]), optimizer.lr.StepDecay(1.0, 1)
+    own = optimizer.SGD(schedule, [weight, unreached])
+
+    def step():
+        (weight * 1).backward()
+        own.step()
+        schedule.step()
+
+    for function, message in [
+        (lambda state: (step(), step()), "uses a StepDecay after changing it"),
+        (lambda state: (step(), own.get_lr()), "uses a StepDecay after changing it"),
+        (lambda state: state.update(x=state["x"] + 1), "cannot change a list or dict"),
+        (lambda state: oarlock.seed(1), "outside the traced function"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            to_static(function)({"x": oarlock.ones([])})
+    weight.register_reduce_hook(lambda: setattr(unreached, "grad", oarlock.ones([1])))
+    with pytest.raises(RuntimeError, match="backward does not reach"):
+        to_static(step)()

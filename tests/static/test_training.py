@@ -133,3 +133,21 @@ def test_a_scheduler_outlives_its_optimizer_and_a_loader_feeds(engine):
         executor.run(feed=feed)
         schedule.step()
     assert static.global_scope().find_var(weight.name).get_tensor().item() == 10 - 1 - 0.5 - 0.25
+
+
+def test_a_test_clone_ignores_what_was_done_to_gradients():
+    program, own = regression(), optimizer.SGD()
+    with static.program_guard(program.main):
+        own.apply_gradients([(parameter, grad * 0.5) for parameter, grad in own.backward(program.loss)])
+    assert_close(
+        program.exe.run(program.main.clone(for_test=True), program.feed, program.out),
+        program.run(program.out),
+    )
+
+
+def test_a_free_axis_that_is_squeezed_must_be_one():
+    with static.program_guard(main := static.Program()):
+        out = static.data("x", [None, 2]).squeeze(0)
+    assert static.Executor().run(main, {"x": normal(1, 2)}, out)[0].shape == (2,)
+    with pytest.raises(ValueError, match="reshape at"):
+        static.Executor().run(main, {"x": normal(3, 2)}, out)

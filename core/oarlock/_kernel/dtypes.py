@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from oarlock._kernel.state import process
@@ -18,33 +19,41 @@ int8: DType = np.dtype("int8")
 int16: DType = np.dtype("int16")
 int32: DType = np.dtype("int32")
 int64: DType = np.dtype("int64")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
-_FLOATS = frozenset({bfloat16, float16, float32, float64})
-_SUPPORTED = {
-    one: one for one in (bool_, uint8, int8, int16, int32, int64, bfloat16, float16, float32, float64)
-}
+_SUPPORTED = {one: one for one in (bool_, uint8, int8, int16, int32, int64, float16, float32, float64)}
+
+
+@functools.cache
+def bfloat16() -> DType:
+    """NumPy knows it only once `ml_dtypes` is imported, which can take longer than all of oarlock does."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return _SUPPORTED.setdefault(dtype, dtype)
 
 
 def is_float(dtype: DType) -> bool:
     """Whether `dtype` is a floating-point type. Its `kind` does not tell for bfloat16."""
-    return dtype in _FLOATS
+    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
 def is_real(dtype: DType) -> bool:
-    return dtype.kind in "biuf" or dtype == bfloat16
+    return dtype.kind in "biu" or is_float(dtype)
 
 
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` names; `None` means the default one."""
+    given = process.default_dtype if dtype is None else dtype
     try:
-        found = np.dtype(process.default_dtype if dtype is None else dtype)
+        found = np.dtype(given)
         return _SUPPORTED[found if found.isnative else found.newbyteorder()]
     except (KeyError, TypeError):
-        names = ", ".join(one.name for one in _SUPPORTED)
+        if getattr(given, "__name__", str(given)) == "bfloat16":
+            return bfloat16()
+        names = ", ".join(dict.fromkeys([*map(str, _SUPPORTED), "bfloat16"]))
         raise TypeError(f"dtype {dtype!r} is not supported; use one of {names}") from None
 
 
@@ -62,7 +71,8 @@ def set_default_dtype(d: DTypeLike) -> None:
 
 def finfo(dtype: DTypeLike) -> Any:
     """The limits of a floating-point dtype: `min`, `max`, `eps` and so on."""
-    return ml_dtypes.finfo(as_dtype(dtype))
+    found = as_dtype(dtype)
+    return np.finfo(found) if found.kind == "f" else importlib.import_module("ml_dtypes").finfo(found)
 
 
 def iinfo(dtype: DTypeLike) -> Any:
@@ -71,14 +81,14 @@ def iinfo(dtype: DTypeLike) -> Any:
 
 
 def _rank(dtype: DType) -> int:
-    return 2 if dtype in _FLOATS else int(dtype.kind != "b")
+    return 2 if is_float(dtype) else int(dtype.kind != "b")
 
 
 def _wider(first: DType, second: DType) -> DType:
     if _rank(first) != _rank(second):
         return max(first, second, key=_rank)
     if first.itemsize == second.itemsize:
-        return float32 if first in _FLOATS else int16
+        return float32 if is_float(first) else int16
     return first if first.itemsize > second.itemsize else second
 
 
@@ -91,14 +101,14 @@ def promote(first: DType, second: DType, scalars: tuple[bool, bool] = (False, Fa
         return first
     if scalars[0] != scalars[1] and _rank(first) == _rank(second):
         return second if scalars[0] else first
-    if any(scalars) or (first in _FLOATS and second in _FLOATS):
+    if any(scalars) or (is_float(first) and is_float(second)):
         return _wider(first, second)
     raise TypeError(f"cannot combine tensors of {first} and {second}; convert one with .astype()")
 
 
 def promote_with_number(dtype: DType, number: object) -> DType:
     """The dtype in which a tensor and a Python number combine: the tensor's, unless the number needs more."""
-    if dtype in _FLOATS or isinstance(number, bool):
+    if is_float(dtype) or isinstance(number, bool):
         return dtype
     if isinstance(number, float):
         return as_dtype(None)

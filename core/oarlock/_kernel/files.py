@@ -13,6 +13,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from oarlock._kernel.dtypes import bfloat16
+
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
@@ -80,7 +82,10 @@ def read_file(
             )
             if ours or not or_plain:
                 _require_readable(label, metadata, kind, newest_version)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                bfloat16()
+            arrays = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{label} is truncated, damaged, or not an oarlock file ({error}); copy it again in binary mode, "

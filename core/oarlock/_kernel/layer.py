@@ -47,8 +47,6 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if thread.trace is not None:
-            thread.trace.layers.setdefault(id(self), (self, dict(vars(self))))
         for hook in self._pre_hooks or ():
             if (replaced := call_hook("forward-pre", hook, self, inputs)) is not None:
                 inputs = replaced if isinstance(replaced, tuple) else (replaced,)
@@ -78,6 +76,8 @@ class Layer:
                 f"{name!r} is a Parameter, and would stop being trained as a {type(value).__name__}; "
                 "change its values with set_value"
             )
+        if thread.trace is not None and id(self) in thread.trace.layers:
+            thread.trace.layers[id(self)].written.add(name)
         process.layer_stamp = next(stamps)
         super().__setattr__(name, value)
 

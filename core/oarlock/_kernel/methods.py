@@ -24,6 +24,7 @@ from oarlock._kernel.ops import (
     reduction,
     slicing,
 )
+from oarlock._kernel.state import thread
 from oarlock._kernel.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -84,6 +85,11 @@ class TensorMethods:
         if grad is not None and getattr(grad, "spec", None) != self.spec:
             given = getattr(grad, "spec", type(grad).__name__)
             raise ValueError(f"the gradient of {self.name} must be a Tensor of {self.spec}, not {given}")
+        if grad is not None and id(self) in thread.unreached:
+            raise RuntimeError(
+                f"this plan's backward does not reach {self.name}, so the plan would not use this gradient; "
+                "add 0 times its sum to the loss"
+            )
         leaves.set_grad(self, grad)
 
     def gradient(self) -> Any:

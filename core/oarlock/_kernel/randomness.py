@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oarlock._kernel.state import lock, process
+from oarlock._kernel.state import lock, process, thread
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,6 +26,8 @@ def get_rng_state() -> list[int]:
 
 def set_rng_state(state_list: Sequence[int]) -> None:
     """Go on from what `get_rng_state` returned."""
+    if thread.trace is not None:
+        raise RuntimeError("a plan cannot set the random state; call seed() outside the traced function")
     numbers = [operator.index(number) for number in state_list]
     if len(numbers) != 2 or not all(0 <= number < 2**64 for number in numbers):
         raise ValueError(f"expected what get_rng_state() returns, but got {state_list!r}")

@@ -68,6 +68,7 @@ class Thread(threading.local):
     final_hooks: HookList | None = None
     # While a plan runs, its hooks find real values behind the program's symbolic tensors here.
     live_gradients: dict[int, Tensor | None] | None = None
+    unreached: frozenset[int] = frozenset()  # and these parameters have none, so it cannot update them
     live_feeds: dict[str, Storage] | None = None
 
 

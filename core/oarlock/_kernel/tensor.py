@@ -176,6 +176,8 @@ class Tensor(TensorMethods):
         return f"{kind}({facts}, place={self.place}, stop_gradient={self.stop_gradient},\n       {values})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if thread.trace is not None:
+            thread.trace.read(real_storage(self._storage), self.name)
         twin = self._wrap(self._snapshot()._storage)
         twin._storage.pattern = real_storage(self._storage).pattern
         twin.stop_gradient = self.stop_gradient

@@ -18,6 +18,7 @@ from oarlock.extension import (
     is_row_sparse,
     is_symbolic,
     is_tracing,
+    keep_with_program,
     notify,
     on_every_call,
     program_of,
@@ -94,7 +95,7 @@ class Optimizer(abc.ABC):
 
     def options_for(self, parameter: Tensor, options: Options) -> Options:
         """The options for one parameter, from those of its group."""
-        factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+        factor = _factor(parameter)
         decay = getattr(parameter, "regularizer", None) or options["weight_decay"]
         return {**options, "learning_rate": options["learning_rate"] * factor, "weight_decay": decay}
 
@@ -105,7 +106,7 @@ class Optimizer(abc.ABC):
     # The learning rate
 
     def get_lr(self) -> float:
-        depends_on(lambda: self._rate.value)
+        depends_on(lambda: self._rate.value, self._rate.scheduler or self._rate)
         return self._rate.value
 
     def set_lr(self, value: float) -> None:
@@ -113,7 +114,7 @@ class Optimizer(abc.ABC):
             raise RuntimeError(
                 "this optimizer's scheduler sets its learning rate; call the scheduler's step()"
             )
-        on_every_call(lambda: self._rate.set(value))
+        on_every_call(lambda: self._rate.set(value), self._rate)
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
         if not isinstance(scheduler, LRScheduler):
@@ -194,7 +195,8 @@ class Optimizer(abc.ABC):
 
     def apply_gradients(self, params_grads: Sequence[tuple[Tensor, Tensor]]) -> None:
         """The second half of `minimize`: clip these gradients, and update their parameters."""
-        depends_on(lambda: (tuple(self.annotations), [one.stop_gradient for one in self._groups]))
+        depends_on(lambda: (*self.annotations, self._rate.scheduler, *map(_settings, self._groups)))
+        keep_with_program(self._rate)
         by_group: dict[int, tuple[Options, Pairs]] = {}
         for parameter, grad in params_grads:
             options = self._groups.get(parameter, self._defaults)
@@ -270,13 +272,24 @@ class Optimizer(abc.ABC):
         """Go on from a `state_dict()`. It must fit whole, or nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected a state dict, not {type(state_dict).__name__}; see oarlock.load")
-        state, parameters = dict(state_dict), self.parameters()
+        state = {
+            key: value for key, value in state_dict.items() if key not in ("LR_Scheduler", "learning_rate")
+        }
+        parameters = self.parameters()
         if any(map(is_symbolic, parameters)) and not (self._state or self._recorded):
             raise RuntimeError("in static mode, load an optimizer's state after minimize and the startup run")
         with eager_mode():
-            _checkpoint.restore(parameters, self._saved_slots, state, self._rate.restorer(state))
+            _checkpoint.restore(parameters, self._saved_slots, state, self._rate.restorer(state_dict))
 
     load_state_dict = set_dict = set_state_dict
+
+
+def _settings(parameter: Tensor) -> tuple[object, ...]:
+    return parameter.stop_gradient, _factor(parameter)
+
+
+def _factor(parameter: Tensor) -> float:
+    return parameter.optimize_attr["learning_rate"] if isinstance(parameter, oarlock.Parameter) else 1.0
 
 
 def _with_gradients(parameters: Iterable[Tensor]) -> Pairs:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import oarlock
-from oarlock.extension import eager_mode
+from oarlock.extension import depends_on, eager_mode
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.utils import unique_name
 
@@ -40,13 +40,13 @@ class LearningRate:
             self.value = non_negative("learning_rate", source)
 
     def follow(self, scheduler: LRScheduler) -> None:
-        def changed(value: float) -> None:
-            if self.scheduler is scheduler:
-                self._change(value)
-
         self.scheduler = scheduler
-        scheduler.watch(changed)
-        changed(scheduler.last_lr)
+        scheduler.watch(functools.partial(self._follow, scheduler))
+        self._change(scheduler.last_lr)
+
+    def _follow(self, scheduler: LRScheduler, value: float) -> None:
+        if self.scheduler is scheduler:
+            self._change(value)
 
     def set(self, value: float) -> None:
         self._change(value)
@@ -59,6 +59,7 @@ class LearningRate:
                 tensor.set_value(self.value)
 
     def tensor(self, dtype: Any) -> Tensor:
+        depends_on(None, self.scheduler or self)
         if dtype not in self._tensors:
             with eager_mode():
                 self._tensors[dtype] = oarlock.full([], self.value, dtype)
@@ -71,10 +72,10 @@ class LearningRate:
             return {"LR_Scheduler": self.scheduler.state_dict()}
         return {"learning_rate": self.value} if self._was_set else {}
 
-    def restorer(self, state: dict[str, Any]) -> Callable[[], object]:
-        """Take the rate's entries out of `state`, and check them."""
-        scheduler, saved = self.scheduler, state.pop("LR_Scheduler", None)
-        value = state.pop("learning_rate", None)
+    def restorer(self, state: Mapping[str, Any]) -> Callable[[], object]:
+        """Check the rate's entries in `state`. Calling the result applies them."""
+        scheduler, saved = self.scheduler, state.get("LR_Scheduler")
+        value = state.get("learning_rate")
         if scheduler is None:
             if saved is not None:
                 raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import is_tracing, only_if, program_of, recording_role, require_choice
+from oarlock.extension import checked_entry, is_tracing, only_if, program_of, recording_role, require_choice
 from oarlock.optimizer import Optimizer
 from oarlock.static import program_guard
 from oarlock_amp._casting import narrow_dtype
@@ -14,7 +14,7 @@ from oarlock_amp._scaler import updating
 from oarlock_amp.static._rewriting import round_program
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
 
     from oarlock import Tensor
     from oarlock.extension import DTypeLike
@@ -101,6 +101,19 @@ class OptimizerWithMixedPrecision:
     ) -> None:
         """Paddle converts the weights here. They stay float32 in oarlock, so there is nothing to do."""
         require_choice("use_fp16_test", use_fp16_test, False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's, and the loss scale's."""
+        return self._optimizer.state_dict() | self._scaling()[0].variables()
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        own = {key: one for key, one in self._scaling()[0].variables().items() if key in state_dict}
+        arrays = {key: checked_entry(key, state_dict[key], one.spec) for key, one in own.items()}
+        self._optimizer.set_state_dict({key: value for key, value in state_dict.items() if key not in own})
+        for key, array in arrays.items():
+            own[key].set_value(array)
+
+    load_state_dict = set_dict = set_state_dict
 
     def step(self) -> None:
         raise RuntimeError("static.amp works through minimize; with step(), use amp.auto_cast and GradScaler")

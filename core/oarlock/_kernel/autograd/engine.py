@@ -204,6 +204,9 @@ class Walk(ExitStack):
         if node._symbolic_outputs and (made := node._symbolic_outputs[0]._storage.value):
             thread.origin = made.origin  # an error in a gradient points to the line of its op
         device = next(total for total in sums if total is not None)._storage.device
+        if len(sums) > 1:
+            hooked = {index for index, hooks in (node._hooks or {}).items() if hooks}
+            node._unused = frozenset(index for index, total in enumerate(sums) if total is None) - hooked
         grads = []
         for index, total in enumerate(sums):
             grad = full_on(device, node._output_specs[index], 0) if total is None else total

@@ -26,6 +26,7 @@ class GradientContext:
 
     _released = False
     _hooks: dict[int, HookList] | None = None  # by result; they outlive the tensor they were put on
+    _unused: frozenset[int] = frozenset()  # the results whose gradient, in this backward, is only zeros
     _symbolic_outputs: Sequence[Tensor] = ()
     _saved_inputs: Sequence[tuple[Storage, int]] = ()
     _saved_outputs: Sequence[tuple[Storage, int]] = ()

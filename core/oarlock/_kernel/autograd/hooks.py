@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
-from oarlock._kernel.state import lock, process, stamps
+from oarlock._kernel.state import lock, process, stamps, thread
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -26,6 +26,8 @@ class HookList:
             key = next(stamps)
             self.hooks[key] = hook
             self._changed()
+        if thread.trace is not None:
+            thread.trace.hook_keys.add(key)
         return HookHandle(self, key, warns=warns)
 
     def discard(self, key: int) -> None:

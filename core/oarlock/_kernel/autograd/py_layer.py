@@ -50,6 +50,7 @@ class PyLayer:
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         context = PyLayerContext()
         inputs = _tensors_in([*args, *kwargs.values()])
+        versions = [tensor._storage.version for tensor in inputs]
         with overriding(thread, grad_enabled=False):
             returned = cls.forward(context, *args, **kwargs)
         results = _tensors_in([returned])
@@ -67,6 +68,14 @@ class PyLayer:
         for result, output in zip(results, outputs, strict=True):
             if _position(result, context._constant) is not None:
                 output._origin, output.stop_gradient = None, True
+        for tensor, version in zip(inputs, versions, strict=True):
+            if tensor._storage.version != version and not tensor.stop_gradient:
+                if tensor.is_leaf or (position := _position(tensor, results)) is None:
+                    raise RuntimeError(
+                        f"{cls.__name__}.forward edits {tensor.name} in place, which needs a gradient; that "
+                        "input must be no leaf, and be returned. Otherwise edit a clone()"
+                    )
+                tensor._origin = outputs[position]._origin
         return _replaced(returned, outputs)
 
 

@@ -10,7 +10,9 @@ from oarlock._kernel.functions.sorting import equal_runs
 from oarlock._kernel.ops.creation import arange, full_on, zeros_like
 from oarlock._kernel.ops.elementwise import Operand, where
 from oarlock._kernel.ops.gathering import SCATTER, SCATTER_ADD
+from oarlock._kernel.ops.movement import RESHAPE
 from oarlock._kernel.ops.slicing import concat
+from oarlock._kernel.ops.views import as_view
 from oarlock._kernel.shapes import Spec, as_shape
 from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import recording_program
@@ -66,7 +68,13 @@ class RowSparseTensor(Tensor):
         return self._indices
 
     def values(self) -> Tensor:
-        return self._values
+        """Editing them in place makes this tensor dense; `with_values` does not."""
+        indices, values = self._indices, self._values
+        return as_view(
+            self,
+            lambda _: RESHAPE(values, shape=values.spec.shape),
+            lambda base, edited: _dense(base.spec, indices, edited),
+        )
 
     def rows(self) -> list[int]:
         """`indices()` as a list."""

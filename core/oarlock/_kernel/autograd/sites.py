@@ -27,7 +27,7 @@ from oarlock._kernel.state import thread
 from oarlock._kernel.static.modes import default_main_program
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping, Sequence
+    from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
     from oarlock._kernel.tensor import Tensor
 
@@ -84,9 +84,20 @@ BACKWARD_END = Op("reduce_and_final_hooks", _after_hooks)
 @attrs.frozen(eq=False)
 class _GradientSite:
     forms: _Forms
-    hooks: HookList
+    live: HookList
     leaf: Tensor | None
     retained: Tensor | None  # the tensor whose `.grad` is the site's second result
+    # A traced function's own hooks count as they were at its backward, though it may remove them later.
+    own_keys: Container[int] = ()
+    own: Mapping[int, Callable[..., Any]] = attrs.field(factory=dict)
+
+    @property
+    def hooks(self) -> HookList:
+        if not self.own_keys:
+            return self.live
+        hooks, others = HookList(), {k: hook for k, hook in self.live.hooks.items() if k not in self.own_keys}
+        hooks.hooks = dict(sorted({**others, **self.own}.items()))
+        return hooks
 
     def has_hooks(self) -> bool:
         return bool(self.hooks or (self.leaf is not None and implementations("oarlock_gradient")))
@@ -136,10 +147,12 @@ def record_gradient_site(hooks: HookList, leaf: Tensor | None, grad: Tensor) -> 
     hooks.watched = True
     link = retaining_link(hooks)
     retained = link.tensor() if link else None
+    keys = thread.trace.hook_keys if thread.trace else set()
+    own = {key: hook for key, hook in hooks.hooks.items() if key in keys}
     if retained is None:
-        site = _GradientSite(_Forms.of([grad]), hooks, leaf, None)
+        site = _GradientSite(_Forms.of([grad]), hooks, leaf, None, keys, own)
         return site.forms.joined(GRADIENT_HOOKS.apply(*parts_of(grad), site=site))[0]
-    site = _GradientSite(_Forms((None, None)), hooks, leaf, retained)
+    site = _GradientSite(_Forms((None, None)), hooks, leaf, retained, keys, own)
     grad, retained._grad = GRADIENT_HOOKS.apply(grad, grad, site=site)
     return grad
 

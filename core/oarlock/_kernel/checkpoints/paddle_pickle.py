@@ -132,7 +132,7 @@ class _Builder:
 
     def _tensor(self, item: Any, name: str | None = None) -> Any:
         array = item if isinstance(item, np.ndarray) else _as_array(item)
-        return self._as_tensor(array.view(bfloat16) if array.dtype == np.uint16 else array, name)
+        return self._as_tensor(array.view(bfloat16()) if array.dtype == np.uint16 else array, name)
 
     def _value(self, item: Any) -> Any:
         match item:

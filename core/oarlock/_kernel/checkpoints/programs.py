@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from oarlock._kernel.checkpoints import nested
 from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, plugin_state_restorers
 from oarlock._kernel.ops.creation import full, to_tensor
-from oarlock._kernel.static.modes import eager_mode
+from oarlock._kernel.static.modes import eager_mode, recording_program
 from oarlock._kernel.static.program import Program
 from oarlock._kernel.static.scope import global_scope
 from oarlock._kernel.tensor import Parameter, Tensor
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Callable, Iterable, Mapping
 
 _EXTENSION = ".checkpoint"
+
+
+class KeptState(Protocol):
+    """Python state that a Program's ops depend on, such as a learning rate's scheduler."""
+
+    def state(self) -> Mapping[str, Any]:
+        """Anything that `oarlock.save` can write."""
+
+    def restorer(self, state: Mapping[str, Any], /) -> Callable[[], object]:
+        """Check what `state()` once gave, and change nothing. Calling the result applies it."""
+
+
+def keep_with_program(kept: KeptState) -> None:
+    """Make `static.save` and `static.load` of the Program being recorded, if there is one, include `kept`."""
+    program = recording_program()
+    if program is not None and kept not in program._kept:
+        program._kept.append(kept)
 
 
 def _variables(program: object) -> dict[str, Tensor]:
@@ -44,11 +61,12 @@ def _current(tensor: Tensor) -> Tensor:
 
 
 def save(program: Program, model_path: str | os.PathLike[str], protocol: int = 4) -> None:
-    """Write the parameters, optimizer state and masks of `program` to `model_path.checkpoint`."""
+    """Write the parameters, masks, optimizer and scheduler state of `program` to `model_path.checkpoint`."""
     with eager_mode():
         variables = {name: _current(tensor) for name, tensor in _variables(program).items()}
         plugins = {name: plugin_state(one) for name, one in variables.items() if isinstance(one, Parameter)}
-        nested.save({"variables": variables, "plugins": plugins}, _path(model_path) + _EXTENSION, protocol)
+        state = {"variables": variables, "plugins": plugins, "kept": [one.state() for one in program._kept]}
+        nested.save(state, _path(model_path) + _EXTENSION, protocol)
 
 
 def load(
@@ -67,9 +85,13 @@ def load(
         _restore(variables, nested.load(paddles, return_numpy=True), None, paddles)
         return
     saved = nested.load(path, return_numpy=True)
-    if not isinstance(saved, dict) or saved.keys() != {"variables", "plugins"}:
+    if not isinstance(saved, dict) or saved.keys() != {"variables", "plugins", "kept"}:
         raise ValueError(f"{path} was not written by static.save; read it with oarlock.load")
+    kept = zip(program._kept, saved["kept"], strict=False) if var_list is None else ()
+    restorers = [one.restorer(state) for one, state in kept]
     _restore(variables, saved["variables"], saved["plugins"], path)
+    for restore in restorers:
+        restore()
 
 
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:

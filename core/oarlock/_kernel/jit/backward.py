@@ -12,10 +12,11 @@ from oarlock._kernel.autograd.graph import GradientContext, attach_gradient_node
 from oarlock._kernel.autograd.row_sparse import from_parts, parts_of
 from oarlock._kernel.autograd.sites import record_gradient_site
 from oarlock._kernel.op import Op
+from oarlock._kernel.ops.creation import FULL
 from oarlock._kernel.state import thread
-from oarlock._kernel.static.executor import Executor
+from oarlock._kernel.static.executor import Executor, PreparedProgram
 from oarlock._kernel.static.passes import renamed
-from oarlock._kernel.static.program import Program, Value
+from oarlock._kernel.static.program import Node, Program, Value
 from oarlock._kernel.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -52,6 +53,11 @@ class TracedBackward:
                     gradients.append(
                         parts_of(record_gradient_site(own_hooks, None, grad) if own_hooks else grad)
                     )
+        if program._leaves:
+            raise RuntimeError(
+                "a PyLayer in this function runs a backward() of its own, which must be part of one plan; "
+                "call the outer backward() inside the function too"
+            )
         self._part_counts = [len(parts) for parts in gradients]
         fetches = [program._value_of(part) for parts in gradients for part in parts]
 
@@ -67,8 +73,8 @@ class TracedBackward:
         own._values.update({value.name: value for value in fed.values()})
         own._nodes, own._leaves = [renamed(node, fed) for node in nodes], ()
         self._variables = {value.name: storage for storage, value in own._captured.items() if value in used}
-        self._request = (own, [value.name for value in fetches])
-        self._executor = Executor()
+        self._program, self._fetches = own, [fed.get(value, value) for value in fetches]
+        self._plans: dict[frozenset[int], tuple[PreparedProgram, list[bool]]] = {}
 
     def attach(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], feed: Mapping[str, Tensor]) -> None:
         """Make one call's `outputs` lead back to its arguments and leaves. `feed` has those and `saved`."""
@@ -92,14 +98,39 @@ class TracedBackward:
                     "since; edit it after backward()"
                 )
         seeds = {seed.name: grad for seed, grad in zip(self._seeds, grads, strict=True)}
-        program, fetches = self._request
-        parts = iter(
-            self._executor.run(program, context.attributes["feed"] | seeds, fetches, return_numpy=False)
-        )
+        if context._unused not in self._plans:
+            self._plans[context._unused] = self._prepare(context._unused)
+        plan, reached = self._plans[context._unused]
+        parts = iter(plan(context.attributes["feed"] | seeds, return_numpy=False))
         return [
-            from_parts(list(itertools.islice(parts, count)), spec.shape)
-            for count, spec in zip(self._part_counts, context.input_specs, strict=True)
+            from_parts(list(itertools.islice(parts, count)), spec.shape) if is_reached else None
+            for count, spec, is_reached in zip(self._part_counts, context.input_specs, reached, strict=True)
         ]
+
+    def _prepare(self, unused: frozenset[int]) -> tuple[PreparedProgram, list[bool]]:
+        """A plan without what only the `unused` outputs' gradients pass, and which targets it reaches."""
+        dead = {self._seeds[index] for index in unused}
+        live = set(self._seeds) - dead
+        program, nodes = self._program.clone(), []
+        for node in self._program._nodes:
+            if not live.isdisjoint(node.inputs):
+                live.update(node.outputs)
+            elif not dead.isdisjoint(node.inputs):
+                dead.update(node.outputs)
+                nodes += [_zeros(value, node) for value in node.outputs]
+                continue
+            nodes.append(node)
+        program._nodes = nodes
+        rest = iter(self._fetches)
+        targets = [list(itertools.islice(rest, count)) for count in self._part_counts]
+        fetches = [value.name for parts in targets if parts[-1] not in dead for value in parts]
+        feeds = [name for name, value in program._values.items() if value.kind == "feed"]
+        return Executor().prepare(program, feeds, fetches), [parts[-1] not in dead for parts in targets]
+
+
+def _zeros(value: Value, node: Node) -> Node:
+    attributes = {"shape": value.spec.shape, "dtype": value.spec.dtype, "value": 0}
+    return Node(FULL, (), (value,), attributes, node.role, node.origin)
 
 
 def _gradient(context: GradientContext, *grads: Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ PLAIN = (type(None), bool, int, float, str, np.generic, np.dtype)
 class Same:
     """Equal only for the very same object, which it keeps alive."""
 
-    def __init__(self, item: object) -> None:
+    def __init__(self, item: Any) -> None:
         self.item = item
 
     def __eq__(self, other: object) -> bool:
@@ -39,6 +40,8 @@ def flatten(item: Any, tensors: list[Tensor]) -> Any:
         return kind, tuple([flatten(part, tensors) for part in item])
     if isinstance(item, dict):
         return kind, tuple([(key, flatten(part, tensors)) for key, part in item.items()])
+    if hasattr(kind, "__dataclass_fields__") and hasattr(item, "__dict__"):
+        return kind, flatten(vars(item), tensors)
     return None, (kind, item) if isinstance(item, PLAIN) else Same(item)
 
 
@@ -49,6 +52,9 @@ def rebuild(structure: Any, tensors: Iterator[Tensor]) -> Any:
     kind, content = structure
     if kind is None:
         return content.item if isinstance(content, Same) else content[1]
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        vars(record := object.__new__(kind)).update(rebuild(content, tensors))
+        return record
     if issubclass(kind, dict):
         entries = {key: rebuild(part, tensors) for key, part in content}
         return entries if hasattr(kind, "default_factory") else kind(entries)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.arguments import require_choice
+from oarlock._kernel.jit.arguments import kind_of
 from oarlock._kernel.jit.nests import flatten
 from oarlock._kernel.jit.traced_call import TracedCall
 from oarlock._kernel.layer import Layer
@@ -112,9 +113,8 @@ class StaticFunction:
         tensors: list[Tensor] = []
         structure = flatten((arguments, options), tensors)
         exact = [tensor._storage.spec for tensor in tensors[len(self._specs) :]]
-        frozen = [tensor.stop_gradient for tensor in tensors]
         settings = (thread.grad_enabled, thread.converter, process.device, process.plugin_stamp)
-        key = (structure, *exact, *frozen, *settings)
+        key = (structure, *exact, *map(kind_of, tensors), *settings)
         for call in self._traces.get(key, ()):
             if call.guards.hold():
                 break
@@ -129,15 +129,7 @@ class StaticFunction:
                 f"input_spec describes {len(self._specs)} tensors, but the call has {len(tensors)}"
             )
         specs = self._specs + [InputSpec.from_tensor(tensor) for tensor in tensors[len(self._specs) :]]
-        function = self.dygraph_function
-        owner = getattr(function, "__self__", None)
-
-        def traced(*arguments: Any, **options: Any) -> Any:
-            if isinstance(owner, Layer) and thread.trace is not None:
-                thread.trace.layers[id(owner)] = (owner, dict(vars(owner)))
-            return function(*arguments, **options)
-
-        call = TracedCall(traced, structure, tensors, specs)
+        call = TracedCall(self.dygraph_function, structure, tensors, specs)
         self._traces[key] = [call, *self._traces.pop(key, ())][:_TRACES_KEPT]
         if len(self._traces) > _KINDS_KEPT:
             self._traces.popitem(last=False)
@@ -161,7 +153,7 @@ class StaticFunction:
         """What `to_static` was given, or else what the last call had."""
         if self._specs or self._last is None:
             return self._specs or None
-        return [InputSpec.from_tensor(self._last.program.var(name)) for name in self._last.feeds]
+        return [InputSpec.from_tensor(self._last.program.var(name)) for name in self._last.arguments.names]
 
     def program(self) -> Program:
         """What was recorded for the last call."""

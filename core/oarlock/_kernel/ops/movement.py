@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.arguments import named
-from oarlock._kernel.dims import Size, divide_sizes
+from oarlock._kernel.dims import Dim, Size, divide_sizes
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.elementwise import unbroadcast
 from oarlock._kernel.ops.views import as_view
@@ -117,10 +117,14 @@ def unsqueeze(x: Tensor, axis: Any) -> Tensor:
 
 @named
 def squeeze(x: Tensor, axis: int | Iterable[int] | None = None) -> Tensor:
-    """Drop those of the given axes that have size 1; all such axes by default."""
+    """Drop those of the given axes that have size 1; all such axes by default.
+
+    A free size is dropped only if its axis is given, and must then be 1 when the program runs.
+    """
     axes = as_axes(axis, x.ndim)
+    dropped = [size == 1 or (isinstance(size, Dim) and axis not in (None, [], ())) for size in x.spec.shape]
     return _reshaped_view(
-        x, tuple(size for one, size in enumerate(x.spec.shape) if size != 1 or one not in axes)
+        x, tuple(size for one, size in enumerate(x.spec.shape) if not (dropped[one] and one in axes))
     )
 
 

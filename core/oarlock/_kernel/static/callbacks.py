@@ -50,7 +50,9 @@ class CallbackSegment:
 
 
 @contextmanager
-def hooks_running(scope: Scope, leaves: Iterable[Tensor], feeds: dict[str, Storage]) -> Iterator[None]:
+def hooks_running(
+    scope: Scope, leaves: Iterable[Tensor], unreached: frozenset[int], feeds: dict[str, Storage]
+) -> Iterator[None]:
     """Around a run with callbacks: ops are eager, and the program's leaves show this run's values."""
     gradients = dict.fromkeys(map(id, leaves))
     with (
@@ -61,6 +63,7 @@ def hooks_running(scope: Scope, leaves: Iterable[Tensor], feeds: dict[str, Stora
             converter=None,
             scope=scope,
             live_gradients=gradients,
+            unreached=unreached,
             live_feeds=feeds,
         ),
         backward_in_progress(),

@@ -11,6 +11,7 @@ from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.state import process, thread
 from oarlock._kernel.static.feeds import as_mapping
 from oarlock._kernel.static.modes import default_main_program
+from oarlock._kernel.static.passes import drop_unused
 from oarlock._kernel.static.plan import Plan
 from oarlock._kernel.static.program import Program, Value
 from oarlock._kernel.static.scope import Scope, global_scope
@@ -208,7 +209,7 @@ def _require_computed(program: Program, fetches: Sequence[Value]) -> None:
                 f"fetch {value.name!r} is part of the backward pass or the update, which "
                 "clone(for_test=True) left out; fetch it from the training program"
             )
-    for node in program._nodes:
+    for node in drop_unused(program._nodes, fetches):
         for value in node.inputs:
             if value.kind == "result" and value not in computed:
                 raise ValueError(

@@ -73,6 +73,8 @@ class Plan:
         self._variables = Variables(scratch, nodes, fetches, device.backend.device)
         self._steps = self._compile(nodes, fetches)
         self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
+        others = (*program._unreached, *(one for one in program.all_parameters() if one._storage.value))
+        self._unreached = frozenset(map(id, others)) - frozenset(map(id, program._leaves or ()))
         self._sized: OrderedDict[tuple[object, ...], _Sized] = OrderedDict()
 
     def _compile(self, nodes: Sequence[Node], fetches: Sequence[Value]) -> list[_Step]:
@@ -147,7 +149,7 @@ class Plan:
                 value.name: Storage(Spec(shape, value.spec.dtype), arrays[value], backend.device)
                 for value, shape in zip(self._feeds, shapes, strict=True)
             }
-            with hooks_running(scope, self._hooked_leaves, fed):
+            with hooks_running(scope, self._hooked_leaves, self._unreached, fed):
                 sized = self._run_steps(key, sized, arrays, state)
 
         results: list[Any] = []

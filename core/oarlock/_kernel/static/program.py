@@ -20,6 +20,7 @@ from oarlock._kernel.storage import Storage
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
 
+    from oarlock._kernel.checkpoints.programs import KeptState
     from oarlock._kernel.op import Op
     from oarlock._kernel.tensor import Parameter, Tensor
 
@@ -94,6 +95,8 @@ class Program:
         self._tensors: dict[str, Tensor] = {}  # and behind each feed and result
         self._captured: dict[Storage, Value] = {}  # eager tensors that ops have used; they need no scope
         self._leaves: tuple[Tensor, ...] | None = None  # what its backward passes reach, if it has any
+        self._unreached: tuple[Tensor, ...] = ()  # eager parameters whose `.grad` a trace found to be None
+        self._kept: list[KeptState] = []
         self._rewritten: set[Node] = set()
         self._name_counts: Counter[str] = Counter()
 
@@ -143,7 +146,7 @@ class Program:
                 for node in self._nodes
                 if node.role in ("initialize", "forward")
             ]
-            twin._leaves = None
+            twin._leaves, twin._kept = None, []
         return twin
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from oarlock._kernel.autograd.hooks import HookList
 from oarlock._kernel.state import thread
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from oarlock._kernel.autograd.leaves import TracedGradient
-    from oarlock._kernel.layer import Layer
+    from oarlock._kernel.jit.watching import WatchedLayer
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.storage import Storage
 
@@ -22,12 +22,16 @@ class Trace:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.guards: list[tuple[Callable[[], Any], Any]] = []  # each must give the same again
-        self.layers: dict[int, tuple[Layer, dict[str, Any]]] = {}  # those called, and their attributes then
+        self.guards: list[tuple[Callable[[], object], object]] = []  # each must give the same again
+        self.layers: dict[int, WatchedLayer] = {}
+        self.gradients: dict[int, TracedGradient] = {}  # of eager leaves, which keep their own meanwhile
+        self.hook_keys: set[int] = set()  # of the hooks that the function has registered
+        self.final_hooks = HookList()  # registered since the last backward
+        # Effects on Python state, by whether they come before or after the plan, and that state's owners.
         self.before: list[Callable[[], object]] = []
         self.after: list[Callable[[], object]] = []
-        self.gradients: dict[int, TracedGradient] = {}  # of eager leaves, which keep their own meanwhile
-        self.final_hooks = HookList()  # registered inside, and so on every call
+        self.used: set[object] = set()
+        self.changed_late: dict[object, bool] = {}
 
     def read(self, storage: Storage, name: str) -> None:
         """Python has looked at an eager tensor's values, so the trace holds only while they stay."""
@@ -41,26 +45,41 @@ class Trace:
             depends_on(lambda: storage.version)
 
 
-def depends_on(read: Callable[[], object]) -> None:
-    """Make `jit.to_static` trace again if `read()` gives something else. Outside a trace it does nothing."""
-    if thread.trace is not None:
-        thread.trace.guards.append((read, read()))
+def is_tracing() -> bool:
+    """Whether `jit` is recording a function, whose parameters are eager and follow eager rules."""
+    return thread.trace is not None
 
 
-def on_every_call(effect: Callable[[], object]) -> None:
+def depends_on(read: Callable[[], object] | None, owner: object = None) -> None:
+    """Make `jit.to_static` trace again if `read()` gives something else. Outside a trace it does nothing.
+
+    `owner` says whose state is used here, if `on_every_call` may change it. Where ops read that state from a
+    tensor, and Python does not, `read` is `None`.
+    """
+    trace = thread.trace
+    if trace is None:
+        return
+    if owner is not None:
+        if owner in trace.changed_late and (read is not None or trace.changed_late[owner]):
+            raise RuntimeError(
+                f"this traced function uses a {type(owner).__name__} after changing it, which one plan "
+                "cannot repeat; move the change to the function's end, or out of it"
+            )
+        trace.used.add(owner)
+    if read is not None:
+        with eager_mode():
+            trace.guards.append((read, read()))
+
+
+def on_every_call(effect: Callable[[], object], owner: object) -> None:
     """Call `effect()`; in a `jit.to_static` function, on every call and not just while it is traced.
 
-    It then runs before the plan if no parameter has been updated yet, and otherwise after it.
+    It then runs before the plan or, if `depends_on` has already been told of `owner`, after it.
     """
     trace = thread.trace
     if trace is None:
         with eager_mode():
             effect()
         return
-    updated = any(node.role == "optimize" for node in trace.program._nodes)
-    (trace.after if updated else trace.before).append(effect)
-
-
-def is_tracing() -> bool:
-    """Whether `jit` is recording a function, whose parameters are eager and follow eager rules."""
-    return thread.trace is not None
+    late = trace.changed_late[owner] = owner in trace.used
+    (trace.after if late else trace.before).append(effect)

@@ -6,7 +6,7 @@ import functools
 import numbers
 from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import on_every_call
+from oarlock.extension import depends_on, on_every_call
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -32,6 +32,7 @@ class LRScheduler:
     @property
     def last_lr(self) -> float:
         """The current rate."""
+        depends_on(lambda: self._last_lr, self)
         return self._last_lr
 
     @last_lr.setter
@@ -52,7 +53,7 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Go to the next epoch, or to `epoch`. The caller chooses whether those count passes or batches."""
-        on_every_call(functools.partial(self._advance, epoch))
+        on_every_call(functools.partial(self._advance, epoch), self)
 
     def _advance(self, epoch: int | None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
@@ -76,6 +77,3 @@ class LRScheduler:
             setattr(self, key, state_dict[key])
 
     set_dict = set_state_dict
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_watchers": ()}  # a copy drives no optimizer

@@ -87,7 +87,7 @@ def oarlock_plan(
     return lambda: executor.run(main, next(stream), [loss])[0]
 
 
-def oarlock_eager(sizes: tuple[int, ...], rows: int, rule: str) -> Callable[[], Any]:
+def oarlock_eager(sizes: tuple[int, ...], rows: int, rule: str, *, traced: bool = False) -> Callable[[], Any]:
     import oarlock
 
     weights, batches = _problem(sizes, rows)
@@ -95,15 +95,15 @@ def oarlock_eager(sizes: tuple[int, ...], rows: int, rule: str) -> Callable[[], 
     optimizer = getattr(oarlock.optimizer, rule)(LEARNING_RATE, parameters=model.parameters())
     stream = itertools.cycle(batches)
 
-    def step() -> float:
-        x, labels = map(oarlock.to_tensor, next(stream))
+    def step(x: Any, labels: Any) -> Any:
         loss = oarlock.nn.functional.cross_entropy(model(x), labels)
-        optimizer.clear_grad(set_to_zero=False)
         loss.backward()
         optimizer.step()
-        return loss.item()
+        optimizer.clear_grad()
+        return loss
 
-    return step
+    run = oarlock.jit.to_static(step) if traced else step
+    return lambda: run(*map(oarlock.to_tensor, next(stream))).item()
 
 
 def main() -> None:
@@ -113,6 +113,7 @@ def main() -> None:
 
     others: dict[str, Runner] = {
         "native, 2:4 masks": functools.partial(oarlock_plan, prune=True),
+        "`to_static`": functools.partial(oarlock_eager, traced=True),
         "NumPy plan": functools.partial(oarlock_plan, disable="native"),
         "oarlock eager": oarlock_eager,
     }

@@ -94,6 +94,14 @@ case("chunk", lambda p, x: p.chunk(x, 2, -1)[1], T)
 case("concat", lambda p, x, y: p.concat([x, y, x]), M, (2, 4))
 case("meshgrid", lambda p, x, y: p.stack(p.meshgrid(x, y)), V, (3,))
 case("expand_as", lambda p, x, y: p.expand_as(x, y) * y, (3, 1), T)
+case(
+    "shape-sums",
+    lambda p, x: x.reshape([p.shape(x)[0] * p.shape(x)[1], -1]) / p.shape(x)[2].astype(x.dtype),
+    T,
+)
+case("first", lambda p, x: x * x[:1] * x[:, -1:], T)
+case("unsqueeze_", lambda p, x: (x * 2).unsqueeze_(1).flatten_(2), T)
+case("Pad2D", lambda p, x: p.nn.Pad2D([1, 0, 2, 1], "replicate")(x), (2, 1, 2, 3))
 case("shape", lambda p, x: x.reshape([p.shape(x)[0], -1]), T)
 call("expand", [(3, 1)], [2, -1, 4])
 call("tile", [M], [2, 1, 3])
@@ -119,6 +127,7 @@ INDICES = {
     "number": np.s_[-1, None, ..., 2],
     "list": np.s_[:, [2, 0, -1]],
     "pairs": np.s_[:, [[0], [2]], [1, 3]],
+    "number and list": np.s_[0, :, [1, 2]],
     "apart": np.s_[[1, 0], 1:, [3, 1]],
 }
 

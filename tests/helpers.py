@@ -23,7 +23,7 @@ def normal(*shape, seed=0):
 
 @functools.cache
 def paddle_results():
-    """What real Paddle 3.3.1 gave, as `paddle_peer/test_functions.py` recorded it."""
+    """What real Paddle 3.3.1 gave, as `paddle_peer/test_values.py` recorded it."""
     return safetensors.numpy.load_file(Path(__file__).parent / "data" / "paddle-results.safetensors")
 
 

@@ -43,10 +43,14 @@ def assigned(x, index, value):
 @given(indices())
 def test_reading_and_writing_follow_numpy(index):
     values = normal(*SHAPE)
-    update = normal(*values[index].shape, seed=1)
-    for function in (lambda x: x[index], lambda x: assigned(x, index, update)):
-        np.testing.assert_array_equal(function(oarlock.to_tensor(values)), function(values), strict=True)
-        np.testing.assert_array_equal(with_free_sizes(function, values), function(values), strict=True)
+    # As in Paddle and torch, ints go first. NumPy counts them among the lists, to place those axes.
+    numbers = tuple(item if isinstance(item, int) else slice(None) for item in index if item is not None)
+    rest = tuple(item for item in index if not isinstance(item, int))
+    read, written = values[*numbers, ...][rest], values.copy()
+    written[*numbers, ...][rest] = update = normal(*read.shape, seed=1)
+    for function, expected in ((lambda x: x[index], read), (lambda x: assigned(x, index, update), written)):
+        np.testing.assert_array_equal(function(oarlock.to_tensor(values)), expected, strict=True)
+        np.testing.assert_array_equal(with_free_sizes(function, values), expected, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -202,3 +202,19 @@ def test_summary_prints_shapes_as_plain_text_and_changes_nothing(capsys):
 def test_an_argument_that_is_not_supported_raises(call):
     with pytest.raises((ValueError, TypeError), match=r"not supported|unexpected keyword|drops the dilation"):
         call()
+
+
+def test_settings_under_paddles_private_names_take_effect():
+    norm, x = nn.BatchNorm1D(3), oarlock.to_tensor(normal(5, 3))
+    norm._use_global_stats, norm._epsilon = True, 3
+    assert_close(norm(x), x / 2)
+    optimizer = oarlock.optimizer.SGD(parameters=norm.parameters())
+    optimizer._learning_rate = 0.5
+    assert optimizer.get_lr() == 0.5
+    with pytest.raises(AttributeError):
+        optimizer._grad_clip = nn.ClipGradByValue(1)
+
+
+def test_logits_are_not_taken_for_probabilities():
+    with pytest.raises(ValueError, match="use binary_cross_entropy_with_logits"):
+        nn.BCELoss()(oarlock.to_tensor([1.5]), oarlock.ones([1]))

@@ -38,12 +38,12 @@ def test_a_subclass_drives_groups_and_parameters_with_rates_of_their_own():
         leaf([0.0]),
         oarlock.create_parameter([1], attr=oarlock.ParamAttr(learning_rate=3), is_bias=True),
     )
-    optimizer = SGD(schedule := Doubling(1), [{"params": [plain]}, {"params": [own], "learning_rate": 0.5}])
+    optimizer = SGD(schedule := Doubling(1), [{"params": [plain], "learning_rate": 0.5}, {"params": [own]}])
     (plain + own).backward()
     for _ in range(3):
         optimizer.step()
         schedule.step()
-    assert (plain.item(), own.item()) == (-7, -10.5)
+    assert (plain.item(), own.item()) == (-3.5, -21)
 
 
 def test_a_copy_of_an_optimizer_follows_the_copy_of_its_scheduler():

@@ -7,6 +7,7 @@ import pytest
 
 import oarlock
 from helpers import leaf, run_as_plan
+from oarlock import nn
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ from helpers import leaf, run_as_plan
         (True, "bool"),
         (np.ones(2), "float64"),
         (np.ones(2, ">f4"), "float32"),
-        ([np.ones(2, "int32")], "int32"),
+        ([np.ones(2, "int32")], "int64"),
     ],
 )
 def test_default_dtypes(data, dtype):
@@ -148,7 +149,9 @@ def test_erf_and_log1p_to_the_last_places(dtype, tolerance, engine):
     np.testing.assert_allclose(log1p, [math.log1p(abs(one)) for one in x], tolerance)
 
 
-def test_products_have_gradients_at_zeros():
+def test_gradients_at_zeros():
+    nn.functional.binary_cross_entropy_with_logits(logit := leaf([0.0]), oarlock.ones([1])).backward()
+    assert logit.grad.item() == -0.5
     for values, expected in [([2.0, 0.0, 3.0], [0, 6, 0]), ([0.0, 0.0, 3.0], [0, 0, 0])]:
         x = leaf(values)
         x.prod().backward()

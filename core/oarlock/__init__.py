@@ -1,5 +1,6 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
+from math import inf, nan, pi
 from typing import Any as _Any
 
 from oarlock._kernel.autograd.engine import grad
@@ -214,21 +215,21 @@ __all__ = [  # noqa: RUF022
     "finfo", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
     "full", "full_like", "gather", "gather_nd", "get_default_dtype", "get_device", "get_plugin_manager",
     "get_rng_state", "grad", "greater_equal", "greater_than", "hookimpl", "iinfo", "in_dynamic_mode",
-    "incubate", "index_add", "index_sample", "index_select", "int16", "int32", "int64", "int8", "io",
+    "incubate", "inf", "index_add", "index_sample", "index_select", "int16", "int32", "int64", "int8", "io",
     "is_compiled_with_cuda", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "jit",
     "lerp", "less_equal", "less_than", "linalg", "linspace", "load", "log", "log10", "log1p", "log2",
     "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logsumexp", "masked_fill",
     "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "metric", "min", "minimum",
-    "mm", "mod", "moveaxis", "multinomial", "multiply", "nan_to_num", "neg", "nn", "no_grad", "nonzero",
-    "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optimizer", "outer", "pow", "prod",
-    "put_along_axis", "rand", "randint", "randn", "randperm", "reciprocal", "regularizer", "remainder",
-    "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save", "scale", "scatter", "scatter_nd",
-    "scatter_nd_add", "seed", "set_default_dtype", "set_device", "set_grad_enabled", "set_rng_state", "shape",
-    "sigmoid", "sign", "sin", "sinh", "slice", "sort", "split", "sqrt", "square", "squeeze", "stack",
-    "standard_normal", "static", "std", "strided_slice", "subtract", "sum", "summary", "t", "take_along_axis",
-    "tan", "tanh", "tile", "to_tensor", "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8",
-    "unbind", "uniform", "unique", "unsqueeze", "unstack", "use_plugin", "utils", "var", "where", "zeros",
-    "zeros_like",
+    "mm", "mod", "moveaxis", "multinomial", "multiply", "nan", "nan_to_num", "neg", "nn", "no_grad",
+    "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optimizer", "outer", "pi", "pow",
+    "prod", "put_along_axis", "rand", "randint", "randn", "randperm", "reciprocal", "regularizer",
+    "remainder", "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save", "scale", "scatter",
+    "scatter_nd", "scatter_nd_add", "seed", "set_default_dtype", "set_device", "set_grad_enabled",
+    "set_rng_state", "shape", "sigmoid", "sign", "sin", "sinh", "slice", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "standard_normal", "static", "std", "strided_slice", "subtract", "sum", "summary",
+    "t", "take_along_axis", "tan", "tanh", "tile", "to_tensor", "topk", "trace", "transpose", "tril", "triu",
+    "trunc", "uint8", "unbind", "uniform", "unique", "unsqueeze", "unstack", "use_plugin", "utils", "var",
+    "where", "zeros", "zeros_like",
 ]
 # fmt: on
 

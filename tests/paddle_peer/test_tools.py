@@ -131,3 +131,15 @@ def test_loads_what_paddle_saves(protocol, paddle, tmp_path):
     nested = oarlock.load(path)
     assert (nested["epoch"], nested["half"][0].dtype, nested["half"][0].item()) == (3, "bfloat16", 1.5)
     assert ours.set_state_dict(nested["model"]) == ([], [])
+
+
+def test_shuffles_that_oarlock_has_no_seed_for(compare):
+    def script(p):
+        np.random.seed(0)  # noqa: NPY002
+        yield list(p.io.RandomSampler(range(8)))
+        for ranks, drops in ((1, False), (3, False), (3, True)):
+            sampler = p.io.DistributedBatchSampler(range(14), 2, ranks, ranks - 1, True, drops)
+            yield from (*sampler, *sampler, len(sampler))
+
+    with oarlock.extension.isolated():
+        compare(script)

@@ -151,3 +151,17 @@ def test_a_free_axis_that_is_squeezed_must_be_one():
     assert static.Executor().run(main, {"x": normal(1, 2)}, out)[0].shape == (2,)
     with pytest.raises(ValueError, match="reshape at"):
         static.Executor().run(main, {"x": normal(3, 2)}, out)
+
+
+def test_a_global_variable_lasts_from_run_to_run_and_through_a_file(tmp_path):
+    oarlock.enable_static()
+    steps = static.create_global_var([1], 5, "int64", name="steps").add_(1)
+    main, executor = (
+        static.CompiledProgram(static.default_main_program()),
+        static.Executor(*static.cpu_places()),
+    )
+    executor.run(static.default_startup_program())
+    static.save(main, tmp_path / "start")
+    assert [executor.run(main, fetch_list=[[steps]])[0].item() for _ in range(2)] == [6, 7]
+    static.set_program_state(main, static.load_program_state(tmp_path / "start"))
+    assert steps.item() == 5

@@ -135,9 +135,14 @@ def shown(size: Size) -> Size:
 
 
 def as_size(size: Any) -> Size:
-    """A user's whole number, or free size."""
+    """A user's whole number or free size, or a tensor that holds one."""
     if isinstance(size, Dim):
         return Dim(size._terms) if type(size) is ShownDim else size
+    if (
+        type(size) is not int
+        and (known := getattr(getattr(size, "_storage", None), "known", None)) is not None
+    ):
+        return as_size(known)
     return operator.index(size)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.graph import attach_gradient_node
+from oarlock._kernel.dims import Dim, Size, as_size
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import Spec
@@ -21,6 +23,18 @@ if TYPE_CHECKING:
     from oarlock._kernel.op import Op
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.tensor import Tensor
+
+# Numbers that come from `oarlock.shape` are followed through these ops, so that they can be sizes again.
+_ON_SIZES: dict[str, Callable[..., Size]] = {
+    "full": as_size,
+    "cast": as_size,
+    "copy": as_size,
+    "reshape": as_size,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+}
 
 
 def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
@@ -105,4 +119,9 @@ def _record(
     with overriding(thread, requirements=[]):
         specs = op.infer(*[value.spec for value in values], **attributes)
         node = program._append(op, values, specs, attributes, thread.requirements or ())
-    return [program._new_tensor(value) for value in node.outputs]
+    outputs = [program._new_tensor(value) for value in node.outputs]
+    if op.name in _ON_SIZES and not outputs[0].ndim and outputs[0].dtype.kind == "i":
+        known = [attributes["value"]] if op.name == "full" else [tensor._storage.known for tensor in inputs]
+        if all(isinstance(size, int | Dim) for size in known) and not (len(known) > 1 and known[1] == 0):
+            outputs[0]._storage.known = _ON_SIZES[op.name](*known)
+    return outputs

@@ -1,15 +1,13 @@
-"""DLPack. Values are copied both ways, since oarlock relies on nobody else writing to its arrays."""
+"""NumPy and DLPack. Values are copied both ways, since nobody else may write to oarlock's arrays."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from oarlock._kernel.ops.creation import to_tensor
-
-if TYPE_CHECKING:
-    from oarlock._kernel.tensor import Tensor
+from oarlock._kernel.tensor import Tensor
 
 HOST = (1, 0)  # DLPack's device type and number for main memory
 
@@ -25,6 +23,17 @@ class _Capsule:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOST
+
+
+def call_numpy(x: Tensor, function: Any, types: object, arguments: Any, options: dict[str, Any]) -> Any:
+    """A NumPy function, such as `np.mean`, sees tensors as arrays. It would call their methods otherwise."""
+
+    def plain(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(plain, item))
+        return item.numpy() if isinstance(item, Tensor) else item
+
+    return function(*plain(arguments), **{name: plain(item) for name, item in options.items()})
 
 
 def to_dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:

@@ -101,17 +101,20 @@ class Layer:
     def create_parameter(
         self,
         shape: Iterable[Size],
-        attr: ParamAttr | str | Initializer | None = None,
+        attr: ParamAttr | str | Initializer | bool | None = None,
         dtype: DTypeLike | None = None,
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
-    ) -> Parameter:
-        """A new parameter, named after this layer. Assign it to an attribute to make it the layer's."""
+    ) -> Any:
+        """A new parameter, named after this layer; `None` if `attr` is `False`. Assign it to an attribute."""
+        if attr is False:
+            return None
+        attr = None if attr is True else attr
         name = names.generate(f"{self.full_name()}.{'b' if is_bias else 'w'}")
         dtype = self._dtype if dtype is None else dtype
         return create_parameter(shape, dtype, name, attr, is_bias, default_initializer)
 
-    def add_parameter(self, name: str, parameter: Parameter) -> Parameter:
+    def add_parameter(self, name: str, parameter: Parameter | None) -> Any:
         self._attach(name, parameter, Parameter)
         return parameter
 
@@ -119,13 +122,13 @@ class Layer:
         self._attach(name, sublayer, Layer)
         return sublayer
 
-    def register_buffer(self, name: str, tensor: Tensor, persistable: bool = True) -> None:
+    def register_buffer(self, name: str, tensor: Tensor | None, persistable: bool = True) -> None:
         """Keep a tensor that is not trained. A persistable one is part of `state_dict()`."""
         self._attach(name, tensor, Tensor)
         self._buffers = {**self._buffers, name: persistable}
 
     def _attach(self, name: str, member: object, kind: type) -> None:
-        if not isinstance(member, kind):
+        if not (isinstance(member, kind) or (member is None and kind is not Layer)):
             raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(member).__name__}")
         if hasattr(type(self), name):
             raise ValueError(f"{type(self).__name__} already has an attribute {name!r}; choose another name")
@@ -158,13 +161,13 @@ class Layer:
         return [parameter for _, parameter in self.named_parameters(include_sublayers=include_sublayers)]
 
     def named_buffers(self, prefix: str = "", include_sublayers: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Every registered buffer, once, with its dotted path."""
+        """Every tensor that is no parameter, once, with its dotted path."""
         layers = self._walk(prefix, ()) if include_sublayers else [(prefix, self)]
         return _first_of_each(
             (f"{path}.{name}" if path else name, tensor)
             for path, layer in layers
             for name, tensor in vars(layer).items()
-            if name in layer._buffers and tensor is not None
+            if isinstance(tensor, Tensor) and not isinstance(tensor, Parameter)
         )
 
     def buffers(self, include_sublayers: bool = True) -> list[Tensor]:
@@ -194,15 +197,13 @@ class Layer:
 
     # State
 
-    def train(self) -> Self:
+    def train(self, mode: bool = True) -> Self:
         for layer in self.sublayers(include_self=True):
-            layer.training = True
+            layer.training = bool(mode)
         return self
 
     def eval(self) -> Self:
-        for layer in self.sublayers(include_self=True):
-            layer.training = False
-        return self
+        return Layer.train(self, False)
 
     def to(
         self, device: Place | str | None = None, dtype: DTypeLike | None = None, blocking: bool | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from oarlock._kernel.ops import (
     reduction,
     slicing,
 )
+from oarlock._kernel.plugins.backends import Place, device_name
 from oarlock._kernel.state import thread
 from oarlock._kernel.tensor import Tensor
 
@@ -69,9 +71,17 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return method
 
 
+def _reshaping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(function)
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        return inplace.reshape_in_place(self, lambda old: function(old, *arguments, **options))
+
+    return method
+
+
 class TensorMethods:
     def __init__(self: Any, data: object) -> None:
-        self._storage = creation.to_tensor(data)._storage
+        self._storage = creation.to_tensor(data, None if hasattr(data, "dtype") else "float32")._storage
 
     # Gradients
 
@@ -156,11 +166,7 @@ class TensorMethods:
     __abs__: ClassVar[Unary] = _operator(elementwise.abs)
     __pos__: ClassVar[Unary] = _operator(elementwise.clone)
     __setitem__ = indexing.setitem
-
-    def __getitem__(self: Any, index: Any) -> Tensor:
-        if self._sizes is not None and isinstance(index, int | slice):
-            return self._sizes[index]  # type: ignore[no-any-return]
-        return indexing.getitem(self, index)
+    __getitem__ = indexing.getitem
 
     def __eq__(self: Any, other: object) -> Tensor:  # type: ignore[override]
         return elementwise.equal(self, other) if elementwise.is_operand(other) else NotImplemented
@@ -182,6 +188,7 @@ class TensorMethods:
     abs = elementwise.abs
     pow = maths.pow
     matmul = linalg.matmul
+    where = elementwise.where
     cast = astype = elementwise.cast
     broadcast_to = expand = movement.broadcast_to
     max = amax = reduction.max
@@ -304,6 +311,13 @@ class TensorMethods:
     def dim(self: Any) -> int:
         return len(self.spec.shape)
 
+    ndimension = dim
+
+    def contiguous(self: Any) -> Tensor:
+        """This tensor: how its values lie in memory never shows."""
+        tensor: Tensor = self
+        return tensor
+
     def is_floating_point(self: Any) -> bool:
         return is_float(self.dtype)
 
@@ -332,6 +346,10 @@ class TensorMethods:
     put_along_axis_ = _in_place(selecting.put_along_axis)
     tril_ = _in_place(shaping.tril)
     triu_ = _in_place(shaping.triu)
+    reshape_ = _reshaping(movement.reshape)
+    flatten_ = _reshaping(movement.flatten)
+    squeeze_ = _reshaping(movement.squeeze)
+    unsqueeze_ = _reshaping(movement.unsqueeze)
     fill_ = _in_place(creation.full_like)
     zero_ = _in_place(creation.zeros_like)
     copy_ = _in_place(lambda old, source, blocking=True: source.clone())
@@ -351,10 +369,21 @@ class TensorMethods:
     # Elsewhere
 
     def cpu(self: Any) -> Tensor:
-        """This tensor or, if it is on another device, a copy of its values in main memory."""
-        tensor: Tensor = self
-        return tensor if tensor.place.device == "cpu" else creation.to_tensor(self.numpy(), place="cpu")
+        tensor: Tensor = self.to("cpu")
+        return tensor
 
+    def to(self: Any, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
+        """This tensor on a device, in a dtype, or both. A move to another device has no history."""
+        for target in targets:
+            names_dtype = not isinstance(target, Place | str) or re.fullmatch(
+                r"bool|b?float\d+|u?int\d+", str(target)
+            )
+            device, dtype = (device, target) if names_dtype else (target, dtype)
+        tensor: Tensor = self if dtype is None else self.astype(dtype)
+        stays = device is None or device_name(device) == tensor.place.device
+        return tensor if stays else creation.to_tensor(tensor.numpy(), place=device)
+
+    __array_function__ = exchange.call_numpy
     __dlpack__ = exchange.to_dlpack
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ def seed(seed: int) -> None:
 def get_rng_state() -> list[int]:
     """The random state, which `save` can store."""
     with lock:
+        process.seeded = True  # so that the state also stands for the shuffles to come
         return [process.seed, process.draws]
 
 
@@ -43,9 +44,9 @@ def next_seed() -> int:
         return process.seed << 64 | process.draws - 1
 
 
-def host_generator() -> np.random.Generator:
-    """A new generator for work on the host, such as a shuffle.
+def host_generator() -> Any:
+    """A NumPy generator for work on the host, such as a shuffle.
 
-    Until `seed` is called it follows `numpy.random.seed`, which is what seeds Paddle's shuffles.
+    Until `seed` is called it is `numpy.random` itself, as in Paddle, whose order it then gives.
     """
-    return np.random.default_rng(next_seed() if process.seeded else np.random.randint(2**31, size=4))  # noqa: NPY002
+    return np.random.default_rng(next_seed()) if process.seeded else np.random

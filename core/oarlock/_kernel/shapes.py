@@ -13,6 +13,29 @@ from oarlock._kernel.state import thread
 Shape: TypeAlias = tuple[Size, ...]
 
 
+class SizeList(list[Any]):
+    """What `Tensor.shape` is: a list that, as in Paddle, also compares and joins with tuples."""
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(list(other) if isinstance(other, tuple) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __add__(self, other: Any) -> SizeList:
+        return SizeList([*self, *other])
+
+    def __radd__(self, other: Any) -> SizeList:
+        return SizeList([*other, *self])
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return SizeList(found) if isinstance(index, slice) else found
+
+    def numel(self) -> Size:
+        return element_count(self)
+
+
 class Spec(NamedTuple):
     """What is known of a tensor without its values."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable
 
+    from oarlock._kernel.dims import Size
     from oarlock._kernel.shapes import Spec
     from oarlock._kernel.sparsity import NMPattern
     from oarlock._kernel.static.program import Program, Value
@@ -28,6 +29,7 @@ class Storage:
     value: Value | None = None
     program: Program | None = None
     literal_of: int | None = None  # the id of the Program that was being recorded when `to_tensor` made this
+    known: Size | None = None  # behind a symbolic number that follows from shapes alone: which
     latest: Storage | None = None  # behind a symbolic retained gradient: what the last run left
     _derived: tuple[int, dict[Hashable, Any]] | None = None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from oarlock._kernel.autograd.hooks import HookList
 from oarlock._kernel.dims import Size, shown
 from oarlock._kernel.ops.views import View
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
-from oarlock._kernel.shapes import Spec, element_count
+from oarlock._kernel.shapes import SizeList, Spec, element_count
 from oarlock._kernel.state import thread
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.storage import Storage
@@ -71,10 +72,10 @@ class Tensor(TensorMethods):
         return self._storage.spec
 
     @property
-    def shape(self) -> list[Any]:
+    def shape(self) -> SizeList:
         """The size of each axis: an int or, where a Program was given `None`, a `Dim`."""
         storage = self._storage
-        return list(storage.spec.shape if storage.value is None else map(shown, storage.spec.shape))
+        return SizeList(storage.spec.shape if storage.value is None else map(shown, storage.spec.shape))
 
     @property
     def dtype(self) -> DType:
@@ -153,7 +154,8 @@ class Tensor(TensorMethods):
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self._storage.spec.shape not in ((), (1,)):
             raise TypeError(f"expected one whole number, but got a tensor of {self.spec}")
-        return int(self)
+        known = self._storage.known
+        return int(self) if known is None else operator.index(known)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -164,7 +166,8 @@ class Tensor(TensorMethods):
         return (self[index] for index in range(len(self)))
 
     def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if format_spec else str(self)
+        is_number = not self.ndim and self._storage.value is None
+        return format(self.item(), format_spec) if format_spec or is_number else str(self)
 
     def __repr__(self) -> str:
         kind, facts = type(self).__name__, f"shape={self.shape}, dtype={self.dtype}"

@@ -148,3 +148,16 @@ def _declare(tensor: Tensor, initializer: Initializer | None) -> None:
             thread, programs=(startup, startup), role="initialize", grad_enabled=False, converter=None
         ):
             ASSIGN.apply(tensor, _first_values(tensor.name, tensor.spec, initializer))
+
+
+def create_global_var(
+    shape: Iterable[Size],
+    value: float,
+    dtype: DTypeLike,
+    persistable: bool = True,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """A variable of the scope that starts as `value`, and that `assign` changes from run to run."""
+    require_choice("persistable", persistable, True)
+    return create_state(name or names.generate("global_var"), shape, dtype, value)

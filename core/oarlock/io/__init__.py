@@ -10,7 +10,14 @@ from oarlock.io._datasets import (
     random_split,
 )
 from oarlock.io._loader import DataLoader, default_collate_fn, get_worker_info
-from oarlock.io._samplers import BatchSampler, RandomSampler, Sampler, SequenceSampler, WeightedRandomSampler
+from oarlock.io._samplers import (
+    BatchSampler,
+    DistributedBatchSampler,
+    RandomSampler,
+    Sampler,
+    SequenceSampler,
+    WeightedRandomSampler,
+)
 
 __all__ = [
     "BatchSampler",
@@ -18,6 +25,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedBatchSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",

@@ -112,3 +112,34 @@ class BatchSampler(Sampler):
 
     def __len__(self) -> int:
         return (len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)) // int(self.batch_size)
+
+
+class DistributedBatchSampler(BatchSampler):
+    """One rank's share of the batches. Its shuffle follows the epoch alone, and so is Paddle's."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+    ) -> None:
+        self.nranks, self.local_rank, self.shuffle, self.epoch = num_replicas or 1, rank or 0, shuffle, 0
+        if not 0 <= self.local_rank < self.nranks:
+            raise ValueError(f"rank must be from 0 to {self.nranks - 1}, but it is {rank}")
+        super().__init__(None, range(-(-len(dataset) // self.nranks)), False, batch_size, drop_last)
+        self.dataset = dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # The first samples come again, so that every rank gets equally many.
+        order = np.resize(np.arange(len(self.dataset)), len(self.sampler) * self.nranks)
+        if self.shuffle:
+            np.random.RandomState(self.epoch).shuffle(order)
+            self.epoch += 1
+        rounds = in_batches(order.tolist(), self.batch_size * self.nranks, self.drop_last)
+        return (np.reshape(batches, (self.nranks, -1))[self.local_rank].tolist() for batches in rounds)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from oarlock.extension import Layer, require_choice
 from oarlock.nn import functional
-from oarlock.nn._layers import optional_parameter
 from oarlock.nn.functional._geometry import Layout, Padding, Sizes
 from oarlock.nn.initializer import Normal
 
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class _Conv(Layer):
+    """Its settings have Paddle's private names, which scripts read and set."""
+
     _rank: ClassVar[int]
 
     def __init__(
@@ -40,32 +41,32 @@ class _Conv(Layer):
         require_choice("padding_mode", padding_mode, "zeros", "reflect", "replicate", "circular")
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"{groups} groups must divide both {in_channels} and {out_channels} channels")
-        self.data_format = data_format or ("NCL" if self._rank == 1 else "NCHW")
-        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        self.padding_mode = padding_mode
-        window = Layout.of(self.data_format, self._rank).sizes("kernel_size", kernel_size)[-self._rank :]
+        self._data_format = data_format or ("NCL" if self._rank == 1 else "NCHW")
+        self._stride, self._padding, self._dilation, self._groups = stride, padding, dilation, groups
+        self._padding_mode = padding_mode
+        window = Layout.of(self._data_format, self._rank).sizes("kernel_size", kernel_size)[-self._rank :]
+        self._in_channels, self._out_channels, self._kernel_size = in_channels, out_channels, list(window)
         initializer = Normal(0.0, math.sqrt(2 / (in_channels * math.prod(window))))
         shape = [out_channels, in_channels // groups, *window]
         self.weight = self.create_parameter(shape, weight_attr, default_initializer=initializer)
-        self.bias = optional_parameter(self, [out_channels], bias and bias_attr)
+        self.bias = self.create_parameter([out_channels], bias and bias_attr, is_bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            layout = Layout.of(self.data_format, self._rank)
-            window, stride = (1, *self.weight.shape[2:])[-2:], layout.sizes("stride", self.stride)
+        padding = self._padding
+        if self._padding_mode != "zeros":
+            layout = Layout.of(self._data_format, self._rank)
+            window, stride = (1, *self.weight.shape[2:])[-2:], layout.sizes("stride", self._stride)
             top, bottom, *sides = layout.padding(padding, layout.enter(x).spec.shape[2:], window, stride)
             counts = [*sides, top, bottom][: 2 * self._rank]
-            x, padding = functional.pad(x, counts, self.padding_mode, data_format=self.data_format), 0
+            x, padding = functional.pad(x, counts, self._padding_mode, data_format=self._data_format), 0
         convolve = functional.conv1d if self._rank == 1 else functional.conv2d
         return convolve(
-            x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups, self.data_format
+            x, self.weight, self.bias, self._stride, padding, self._dilation, self._groups, self._data_format
         )
 
     def extra_repr(self) -> str:
-        outputs, inputs, *window = self.weight.shape
-        geometry = f"kernel_size={window}, stride={self.stride}, padding={self.padding}"
-        return f"{inputs * self.groups}, {outputs}, {geometry}"
+        geometry = f"kernel_size={self._kernel_size}, stride={self._stride}, padding={self._padding}"
+        return f"{self._in_channels}, {self._out_channels}, {geometry}"
 
 
 class Conv1D(_Conv):

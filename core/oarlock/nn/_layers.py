@@ -13,22 +13,8 @@ from oarlock.nn.initializer import Constant
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from oarlock import Parameter, Tensor
+    from oarlock import Tensor
     from oarlock.nn.initializer import AttrLike
-
-
-def optional_parameter(
-    layer: Layer,
-    shape: Sequence[int],
-    attr: AttrLike | bool,
-    *,
-    fill_value: float = 0.0,
-    is_bias: bool = True,
-) -> Parameter | None:
-    """A parameter that starts as a constant, or none if `attr` is `False`."""
-    if attr is False:
-        return None
-    return layer.create_parameter(shape, None if attr is True else attr, None, is_bias, Constant(fill_value))
 
 
 class Linear(Layer):
@@ -44,7 +30,7 @@ class Linear(Layer):
     ) -> None:
         super().__init__(name)
         self.weight = self.create_parameter([in_features, out_features], weight_attr)
-        self.bias = optional_parameter(self, [out_features], bias_attr)
+        self.bias = self.create_parameter([out_features], bias_attr, is_bias=True)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
@@ -73,16 +59,16 @@ class Embedding(Layer):
         require_choice("max_norm", max_norm, None)
         require_choice("norm_type", norm_type, 2.0)
         require_choice("scale_grad_by_freq", scale_grad_by_freq, False)
-        self.padding_idx, self.sparse = padding_row(padding_idx, num_embeddings), sparse
+        self._padding_idx, self._sparse = padding_row(padding_idx, num_embeddings), sparse
         self.weight = self.create_parameter([num_embeddings, embedding_dim], weight_attr)
-        if self.padding_idx is not None and oarlock.in_dynamic_mode():  # as in Paddle; the row is never read
-            self.weight.detach()[self.padding_idx] = 0
+        if self._padding_idx is not None and oarlock.in_dynamic_mode():  # as in Paddle; the row is never read
+            self.weight.detach()[self._padding_idx] = 0
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.embedding(x, self.weight, self.padding_idx, sparse=self.sparse)
+        return functional.embedding(x, self.weight, self._padding_idx, sparse=self._sparse)
 
     def extra_repr(self) -> str:
-        return "{}, {}, sparse={}".format(*self.weight.shape, self.sparse)
+        return "{}, {}, sparse={}".format(*self.weight.shape, self._sparse)
 
 
 class Dropout(Layer):

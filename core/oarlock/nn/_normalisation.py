@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalisation layers. Their settings have Paddle's private names, which scripts read and set."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, ClassVar
 from oarlock import ParamAttr, Tensor
 from oarlock.extension import Layer, require_choice
 from oarlock.nn import functional
-from oarlock.nn._layers import optional_parameter
 from oarlock.nn.initializer import Constant
 
 if TYPE_CHECKING:
@@ -40,10 +39,10 @@ class _BatchNorm(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.momentum, self.epsilon = momentum, epsilon
-        self.data_format, self.use_global_stats = data_format, use_global_stats
-        self.weight = optional_parameter(self, [num_features], weight_attr, fill_value=1.0, is_bias=False)
-        self.bias = optional_parameter(self, [num_features], bias_attr)
+        self._momentum, self._epsilon = momentum, epsilon
+        self._data_format, self._use_global_stats = data_format, use_global_stats
+        self.weight = self.create_parameter([num_features], weight_attr, default_initializer=Constant(1.0))
+        self.bias = self.create_parameter([num_features], bias_attr, is_bias=True)
         # As in Paddle, the running statistics are parameters that are not trained.
         self._mean, self._variance = (
             self.create_parameter([num_features], ParamAttr(initializer=Constant(start), trainable=False))
@@ -55,11 +54,11 @@ class _BatchNorm(Layer):
             raise ValueError(f"{type(self).__name__} takes {list(self._ranks)} axes, but got {input.shape}")
         # Scripts unfreeze every parameter, but these two are never trained.
         self._mean.stop_gradient = self._variance.stop_gradient = True
-        options = (self.training, self.momentum, self.epsilon, self.data_format, self.use_global_stats)
+        options = (self.training, self._momentum, self._epsilon, self._data_format, self._use_global_stats)
         return functional.batch_norm(input, self._mean, self._variance, self.weight, self.bias, *options)
 
     def extra_repr(self) -> str:
-        return f"num_features={len(self._mean)}, momentum={self.momentum}, epsilon={self.epsilon}"
+        return f"num_features={len(self._mean)}, momentum={self._momentum}, epsilon={self._epsilon}"
 
 
 class BatchNorm1D(_BatchNorm):
@@ -108,10 +107,10 @@ class BatchNorm(_BatchNorm):
             name,
         )
         activation_named(act)
-        self.act = act
+        self._act = act
 
     def forward(self, input: Tensor) -> Tensor:
-        return activation_named(self.act)(super().forward(input))
+        return activation_named(self._act)(super().forward(input))
 
 
 class LayerNorm(Layer):
@@ -129,20 +128,20 @@ class LayerNorm(Layer):
         bias: bool = True,
     ) -> None:
         super().__init__(name)
-        self.normalized_shape = (
+        self._normalized_shape = (
             list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
         )
-        self.epsilon, flat = epsilon, [math.prod(self.normalized_shape)]
-        self.weight = optional_parameter(
-            self, flat, elementwise_affine and weight_attr, fill_value=1.0, is_bias=False
+        self._epsilon, flat = epsilon, [math.prod(self._normalized_shape)]
+        self.weight = self.create_parameter(
+            flat, elementwise_affine and weight_attr, default_initializer=Constant(1.0)
         )
-        self.bias = optional_parameter(self, flat, elementwise_affine and bias and bias_attr)
+        self.bias = self.create_parameter(flat, elementwise_affine and bias and bias_attr, is_bias=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.epsilon)
+        return functional.layer_norm(input, self._normalized_shape, self.weight, self.bias, self._epsilon)
 
     def extra_repr(self) -> str:
-        return f"normalized_shape={self.normalized_shape}, epsilon={self.epsilon}"
+        return f"normalized_shape={self._normalized_shape}, epsilon={self._epsilon}"
 
 
 class GroupNorm(Layer):
@@ -159,11 +158,11 @@ class GroupNorm(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.num_groups, self.epsilon, self.data_format = num_groups, epsilon, data_format
-        self.weight = optional_parameter(self, [num_channels], weight_attr, fill_value=1.0, is_bias=False)
-        self.bias = optional_parameter(self, [num_channels], bias_attr)
+        self._num_groups, self._epsilon, self._data_format = num_groups, epsilon, data_format
+        self.weight = self.create_parameter([num_channels], weight_attr, default_initializer=Constant(1.0))
+        self.bias = self.create_parameter([num_channels], bias_attr, is_bias=True)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(
-            input, self.num_groups, self.epsilon, self.weight, self.bias, self.data_format
+            input, self._num_groups, self._epsilon, self.weight, self.bias, self._data_format
         )

@@ -11,6 +11,8 @@ from oarlock.nn import functional
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from oarlock import Tensor
+
 
 class _FunctionLayer(Layer):
     """A subclass names its `function`, and how many of that one's arguments are `inputs` to `forward`."""
@@ -42,6 +44,13 @@ class _FunctionLayer(Layer):
     def extra_repr(self) -> str:
         options = ((self.__signature__.parameters[name], getattr(self, name)) for name in self._options)
         return ", ".join(f"{option.name}={value}" for option, value in options if value is not option.default)
+
+
+def _pad2d(
+    x: Tensor, padding: Any, mode: str = "constant", value: float = 0.0, data_format: str = "NCHW"
+) -> Tensor:
+    """`functional.pad` of an image, by one count or by `[left, right, top, bottom]`."""
+    return functional.pad(x, [padding] * 4 if isinstance(padding, int) else padding, mode, value, data_format)
 
 
 # Activations
@@ -110,7 +119,10 @@ class LogSoftmax(_FunctionLayer, function=functional.log_softmax): ...
 class GLU(_FunctionLayer, function=functional.glu): ...
 
 
-# Pooling
+# Padding and pooling
+
+
+class Pad2D(_FunctionLayer, function=_pad2d): ...
 
 
 class MaxPool1D(_FunctionLayer, function=functional.max_pool1d): ...

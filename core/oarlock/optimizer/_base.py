@@ -51,7 +51,8 @@ class Optimizer(abc.ABC):
     Args:
         learning_rate: A number or an `lr` scheduler. Prepared plans follow its changes.
         parameters: Tensors, or groups: dicts with "params" and options of their own. A group's
-            "learning_rate" multiplies the optimizer's. In static mode, the program's parameters by default.
+            "learning_rate" multiplies the optimizer's, in place of a `ParamAttr`'s. In static mode, the
+            program's parameters by default.
         weight_decay: A regularizer, or a number for `L2Decay`. A parameter's own regularizer comes first.
         grad_clip: Such as `nn.ClipGradByGlobalNorm`. It acts on each group, before the weight decay.
         name: A prefix for the names of the state's variables.
@@ -73,7 +74,7 @@ class Optimizer(abc.ABC):
         self._rate = LearningRate(learning_rate)
         self._prefix, self._multi_precision = f"{name}_" if name else "", multi_precision
         self._defaults = checked_options(
-            {"learning_rate": 1.0, "weight_decay": weight_decay, "grad_clip": grad_clip, **options}
+            {"learning_rate": None, "weight_decay": weight_decay, "grad_clip": grad_clip, **options}
         )
         self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
         self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
@@ -95,9 +96,9 @@ class Optimizer(abc.ABC):
 
     def options_for(self, parameter: Tensor, options: Options) -> Options:
         """The options for one parameter, from those of its group."""
-        factor = _factor(parameter)
+        factor = _factor(parameter) if options["learning_rate"] is None else options["learning_rate"]
         decay = getattr(parameter, "regularizer", None) or options["weight_decay"]
-        return {**options, "learning_rate": options["learning_rate"] * factor, "weight_decay": decay}
+        return {**options, "learning_rate": factor, "weight_decay": decay}
 
     def updates_rows_alone(self, options: Options) -> bool:
         """Whether a row-sparse gradient leaves other rows as they are. If so, `update` sees just its rows."""
@@ -122,6 +123,27 @@ class Optimizer(abc.ABC):
                 f"expected an lr scheduler, not {type(scheduler).__name__}; for a number use set_lr"
             )
         self._rate.follow(scheduler)
+
+    # Paddle's private names, which scripts use
+
+    @property
+    def _learning_rate(self) -> float | LRScheduler:
+        return self._rate.scheduler or self.get_lr()
+
+    @_learning_rate.setter
+    def _learning_rate(self, source: float | LRScheduler) -> None:
+        if isinstance(source, LRScheduler):
+            self.set_lr_scheduler(source)
+        else:
+            self.set_lr(source)
+
+    @property
+    def _parameter_list(self) -> list[Tensor]:
+        return self.parameters()
+
+    @property
+    def _grad_clip(self) -> Any:
+        return self._defaults["grad_clip"]
 
     # Training
 

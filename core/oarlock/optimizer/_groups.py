@@ -25,7 +25,7 @@ def as_parameters(parameters: Iterable[Any]) -> list[Tensor]:
 
 def checked_options(options: Mapping[str, Any]) -> Options:
     """With `weight_decay` as a regularizer, or `None`."""
-    decay, clip = options["weight_decay"], options["grad_clip"]
+    rate, decay, clip = options["learning_rate"], options["weight_decay"], options["grad_clip"]
     if not (clip is None or callable(clip)):
         raise TypeError(f"grad_clip must be such as nn.ClipGradByGlobalNorm(1.0), not {clip!r}")
     if not (decay is None or callable(decay)):
@@ -33,7 +33,7 @@ def checked_options(options: Mapping[str, Any]) -> Options:
     return {
         **options,
         "weight_decay": decay,
-        "learning_rate": non_negative("learning_rate", options["learning_rate"]),
+        "learning_rate": None if rate is None else non_negative("learning_rate", rate),
     }
 
 

@@ -1,20 +1,22 @@
 """Record a Program once, and run it many times."""
 
-from oarlock._kernel.checkpoints.programs import load, save, set_program_state
+from oarlock._kernel.checkpoints.programs import load, load_program_state, save, set_program_state
 from oarlock._kernel.jit.inference import load_inference_model, save_inference_model
+from oarlock._kernel.plugins.backends import cpu_places
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
 from oarlock._kernel.static.differentiation import append_backward, gradients
 from oarlock._kernel.static.executor import CacheInfo, Executor, PreparedProgram
 from oarlock._kernel.static.inputs import InputSpec, data
 from oarlock._kernel.static.modes import default_main_program, default_startup_program, program_guard
-from oarlock._kernel.static.program import Program
+from oarlock._kernel.static.program import CompiledProgram, Program
 from oarlock._kernel.static.scope import Scope, ScopeVariable, global_scope, scope_guard
-from oarlock._kernel.variables import create_parameter
+from oarlock._kernel.variables import create_global_var, create_parameter
 from oarlock.metric import accuracy
 from oarlock.static import nn
 
 __all__ = [
     "CacheInfo",
+    "CompiledProgram",
     "Executor",
     "InputSpec",
     "PreparedProgram",
@@ -23,6 +25,8 @@ __all__ = [
     "ScopeVariable",
     "accuracy",
     "append_backward",
+    "cpu_places",
+    "create_global_var",
     "create_parameter",
     "data",
     "default_main_program",
@@ -31,6 +35,7 @@ __all__ = [
     "gradients",
     "load",
     "load_inference_model",
+    "load_program_state",
     "nn",
     "program_guard",
     "save",

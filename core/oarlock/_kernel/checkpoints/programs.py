@@ -84,14 +84,24 @@ def load(
     if not Path(path).is_file() and Path(paddles).is_file():
         _restore(variables, nested.load(paddles, return_numpy=True), None, paddles)
         return
-    saved = nested.load(path, return_numpy=True)
-    if not isinstance(saved, dict) or saved.keys() != {"variables", "plugins", "kept"}:
-        raise ValueError(f"{path} was not written by static.save; read it with oarlock.load")
+    saved = _read(path)
     kept = zip(program._kept, saved["kept"], strict=False) if var_list is None else ()
     restorers = [one.restorer(state) for one, state in kept]
     _restore(variables, saved["variables"], saved["plugins"], path)
     for restore in restorers:
         restore()
+
+
+def load_program_state(model_path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The variables that `static.save` wrote, as arrays by name."""
+    return dict(_read(_path(model_path) + _EXTENSION)["variables"])
+
+
+def _read(path: str) -> dict[str, Any]:
+    saved = nested.load(path, return_numpy=True)
+    if not isinstance(saved, dict) or saved.keys() != {"variables", "plugins", "kept"}:
+        raise ValueError(f"{path} was not written by static.save; read it with oarlock.load")
+    return saved
 
 
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:

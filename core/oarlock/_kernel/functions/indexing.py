@@ -1,4 +1,4 @@
-"""`x[index]` and `x[index] = value`, by NumPy's rules."""
+"""`x[index]` and `x[index] = value`, by NumPy's rules. But as in Paddle, ints are applied first."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 
 def getitem(x: Tensor, index: Any) -> Tensor:
     """Index with ints, slices, `None`, `...`, and lists or tensors of integers or bools."""
+    if x._sizes is not None and not x._storage.version and isinstance(index, int | slice):
+        sizes = x._sizes[index]
+        part = to_tensor(sizes, int64) if isinstance(sizes, list) else full([], sizes, int64)
+        part._sizes = sizes if isinstance(sizes, list) else None
+        return part
     selection = _Selection(x, index)
     return selection.take(x) if selection.picks else as_view(x, selection.take, selection.put)
 
@@ -52,20 +57,18 @@ class _Selection:
         items = _for_each_axis(
             x, [_as_item(item) for item in (index if isinstance(index, tuple) else [index])]
         )
-        advanced = any(isinstance(item, tensors.Tensor) for item in items)
         self.ranges: list[tuple[int, Any]] = []
         self.kept: list[int | None] = []  # for each axis after the reshape: the axis of x, or None if new
         self.picks: dict[int, Tensor] = {}  # by axis after the reshape
         axes = iter(range(x.ndim))
         for item in items:
             axis = None if item is None else next(axes)
-            if axis is not None and advanced and not isinstance(item, slice):
-                self.picks[len(self.kept)] = (
-                    item if isinstance(item, tensors.Tensor) else full([], item, int64)
-                )
+            picks = isinstance(item, tensors.Tensor) and item.ndim > 0
+            if picks:
+                self.picks[len(self.kept)] = item
             elif axis is not None and not _is_whole(item):
                 self.ranges.append((axis, item))
-            if advanced or not isinstance(item, int | Dim):
+            if picks or item is None or isinstance(item, slice):
                 self.kept.append(axis)
 
         # Picked axes that are not neighbours go to the front.
@@ -159,12 +162,12 @@ def _fitted(mask: Tensor, x: Tensor, axis: int) -> Tensor:
     return mask if mask.spec.shape == shape else mask.broadcast_to(shape)
 
 
-def _narrowed(x: Tensor, axis: int, item: slice | Size) -> Tensor:
+def _narrowed(x: Tensor, axis: int, item: slice | Size | Tensor) -> Tensor:
     """A range of one axis. A number gives a range of one."""
     if isinstance(item, slice):
         return take_range(x, axis, item)
     size = x.spec.shape[axis]
-    if isinstance(size, Dim) or isinstance(item, Dim):
+    if isinstance(size, Dim) or not isinstance(item, int):
         return GATHER(x, full([1], item, int64), axis=axis, wraps=True)
     if not -size <= item < size:
         raise IndexError(f"index {item} is out of range for axis {axis} of a tensor of shape {x.shape}")

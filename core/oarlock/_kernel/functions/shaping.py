@@ -181,8 +181,8 @@ def numel(x: Tensor) -> Tensor:
 
 
 def shape(input: Tensor) -> Tensor:
-    """The sizes, as a tensor. In a Program, indexing or unpacking that gives sizes that ops can take."""
+    """The sizes, as a tensor. In a Program too, ops take its elements, and sums of those, as sizes."""
     sizes = to_tensor(input.shape, int64)
     if input._storage.value is not None:
-        sizes._sizes = input.shape
+        sizes._sizes = list(input.spec.shape)
     return sizes

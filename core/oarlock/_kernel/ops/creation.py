@@ -10,7 +10,7 @@ import numpy as np
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.arguments import named
 from oarlock._kernel.dims import Dim, Size, as_size, larger
-from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float64, int64, is_real
+from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float64, int64, is_float, is_real
 from oarlock._kernel.op import BUILT_IN, Op, built_in
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.shapes import Shape, Spec, as_shape, resolve
@@ -35,7 +35,7 @@ def storage_from_numpy(array: NDArray[Any], device: str) -> Storage:
 def to_tensor(
     data: object, dtype: DTypeLike | None = None, place: Place | str | None = None, stop_gradient: bool = True
 ) -> Tensor:
-    """A tensor with a copy of `data`. Arrays keep their dtype, and Python floats take the default one."""
+    """A tensor with a copy of `data`. Arrays keep their dtype; lists are int64, or the default dtype."""
     program = recording_program()
     if program is not None and _is_symbolic(data):
         tensor = _from_symbols(data)
@@ -46,9 +46,10 @@ def to_tensor(
             raise TypeError(
                 f"cannot make a tensor from {type(data).__name__} of {array.dtype}; pass real numbers"
             )
-        if dtype is None:
-            has_own_dtype = hasattr(data, "dtype") or hasattr(_first_element(data), "dtype")
-            dtype = None if array.dtype == float64 and not has_own_dtype else array.dtype
+        if dtype is None and (hasattr(data, "dtype") or _holds_tensors_only(data)):
+            dtype = array.dtype
+        elif dtype is None and not is_float(array.dtype):
+            dtype = bool_ if array.dtype == bool_ else int64
         storage = storage_from_numpy(array.astype(as_dtype(dtype), copy=False), device_name(place))
         storage.literal_of = program._id if program else None
         tensor = tensors.Tensor._wrap(storage)
@@ -56,10 +57,10 @@ def to_tensor(
     return tensor
 
 
-def _first_element(data: object) -> object:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return data
+def _holds_tensors_only(data: object) -> bool:
+    return (
+        isinstance(data, list | tuple) and bool(data) and all(isinstance(one, tensors.Tensor) for one in data)
+    )
 
 
 def _is_symbolic(data: object) -> bool:
@@ -149,11 +150,17 @@ def ones_like(x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
+def _as_number(item: Any) -> Any:
+    if isinstance(item, tensors.Tensor) and item._storage.known is not None:
+        return item._storage.known
+    return item.item() if hasattr(item, "item") else item
+
+
 @named
 def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:
     """From `start` up to, and without, `end`; int64 if all three are whole numbers or free sizes."""
     start, end = (0, start) if end is None else (start, end)
-    start, end, step = (one.item() if hasattr(one, "item") else one for one in (start, end, step))
+    start, end, step = map(_as_number, (start, end, step))
     if not step:
         raise ValueError("arange needs a step other than 0")
     if any(isinstance(one, float) for one in (start, end, step)):

@@ -113,6 +113,18 @@ def edit(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     return target
 
 
+def reshape_in_place(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+    """Make `target` stand for `compute(target)`, which has its elements in another shape."""
+    if isinstance(target, tensors.Parameter) or (
+        thread.grad_enabled and target.is_leaf and not target.stop_gradient
+    ):
+        raise RuntimeError(f"{target.name} is trained, so its shape cannot change; use the result of reshape")
+    before = tensors.Tensor._wrap(target._storage)
+    vars(before).update(vars(target))
+    vars(target).update(vars(compute(before)))
+    return target
+
+
 def _require_editable(target: Tensor) -> None:
     if target.is_leaf and not target.stop_gradient:
         raise RuntimeError(
@@ -163,5 +175,6 @@ def _overwrite(target: Tensor, source: Tensor, recorded_variable: bool) -> None:
         if source.spec != storage.spec:  # free sizes that are written differently may still be equal
             with overriding(thread, requirements=[]):
                 _assignable(storage.spec, source.spec)
+        storage.known = None
         storage.value = source.detach().broadcast_to(storage.spec.shape)._storage.value
     storage.version += 1

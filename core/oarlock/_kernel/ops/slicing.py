@@ -38,6 +38,7 @@ def _sliced(x: Spec, *, axis: int, start: Size, stop: Size | None, step: int) ->
         return with_size(x, axis, len(range(size)[start:stop:step]))
     if stop is None:
         return x
+    require_at_least(start, 0, "it takes an element of an empty axis")
     require_at_least(size, stop, f"it takes up to {stop} of an axis of {size}")
     # Bounds that start at 0 or end at the axis's end cannot cross.
     span = stop - start if start == 0 or stop == size else larger(stop - start, 0)
@@ -106,6 +107,9 @@ def take_range(x: Tensor, axis: int, item: slice) -> Tensor:
         )
     if not step:
         raise ValueError("a slice's step cannot be zero")
+    if (start, stop, step) in ((None, 1, 1), (0, 1, 1), (-1, None, 1)):
+        first = size - 1 if stop is None else 0  # known to be of size 1, so that it can broadcast
+        return SLICE(x, axis=axis, start=first, stop=first + 1, step=1)
     if step < 0:
         x = flip(x, axis)
     begin = 0 if start is None else _within(start, size, mirrored=step < 0)

@@ -65,6 +65,12 @@ class Place:
     def __str__(self) -> str:
         return f"Place({self.device})"
 
+    def is_cpu_place(self) -> bool:
+        return self.device == "cpu"
+
+    def is_gpu_place(self) -> bool:
+        return self.device.startswith("gpu")
+
 
 class CPUPlace(Place):
     """The host's processor."""
@@ -103,3 +109,10 @@ def get_device() -> str:
 def is_compiled_with_cuda() -> bool:
     """Whether a plugin offers the device "gpu"."""
     return "gpu" in merge_offers("oarlock_backends", "device", named_by="device")
+
+
+def cpu_places(device_count: int | None = None) -> list[Place]:
+    """A list of the one CPU place, whose plans use all cores."""
+    if device_count not in (None, 1):
+        raise ValueError(f"device_count={device_count!r} is not supported; set OARLOCK_NUM_THREADS instead")
+    return [CPUPlace()]

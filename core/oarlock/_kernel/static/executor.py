@@ -182,7 +182,8 @@ def _fetched_values(program: Program, fetch_list: object) -> tuple[Value, ...]:
     if fetch_list is None:
         return ()
     items = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
-    return tuple([_fetched_value(program, item) for item in items])
+    nested = (item if type(item) is list else (item,) for item in items)
+    return tuple([_fetched_value(program, one) for item in nested for one in item])
 
 
 def _fetched_value(program: Program, item: object) -> Value:

@@ -105,6 +105,14 @@ class Program:
         """The ops, in order."""
         return tuple(self._nodes)
 
+    @property
+    def random_seed(self) -> int:
+        return 0
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        raise ValueError("a Program has no seed of its own; call oarlock.seed before running it")
+
     def all_parameters(self) -> list[Parameter]:
         return [tensor for tensor in self._variables.values() if isinstance(tensor, tensors.Parameter)]
 
@@ -254,3 +262,10 @@ class Program:
         storage = Storage(value.spec, None, process.device)
         storage.value, storage.program = value, self
         return storage
+
+
+def CompiledProgram(program_or_graph: Program, build_strategy: None = None) -> Program:
+    """The program itself, since an Executor compiles every program."""
+    if build_strategy is not None:
+        raise ValueError("build_strategy is not supported; leave it out")
+    return program_or_graph

@@ -24,7 +24,16 @@ from oarlock.nn.functional._activations import (
 )
 from oarlock.nn.functional._activations import silu as swish
 from oarlock.nn.functional._attention import scaled_dot_product_attention
-from oarlock.nn.functional._basic import dropout, dropout2d, embedding, label_smooth, linear, one_hot, pad
+from oarlock.nn.functional._basic import (
+    dropout,
+    dropout2d,
+    embedding,
+    label_smooth,
+    linear,
+    one_hot,
+    pad,
+    sequence_mask,
+)
 from oarlock.nn.functional._convolution import conv1d, conv2d
 from oarlock.nn.functional._losses import (
     binary_cross_entropy,
@@ -106,6 +115,7 @@ __all__ = [
     "relu6",
     "scaled_dot_product_attention",
     "selu",
+    "sequence_mask",
     "sigmoid",
     "silu",
     "smooth_l1_loss",

@@ -7,7 +7,7 @@ from typing import Any
 
 import oarlock
 from oarlock import Tensor, where
-from oarlock.extension import Size, as_shape, by_mode, find_op, named, require_choice
+from oarlock.extension import DTypeLike, Size, as_shape, by_mode, find_op, named, require_choice
 
 _LINEAR, _ONE_HOT, _EMBEDDING, _GATHER = map(find_op, ("linear", "one_hot", "embedding", "gather"))
 
@@ -25,9 +25,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @named
-def one_hot(x: Tensor, num_classes: Size) -> Tensor:
-    """float32 rows with a 1 at each label. A label out of range is an error."""
-    return _ONE_HOT(x, classes=as_shape(num_classes)[0]).astype("float32")
+def one_hot(x: Tensor, num_classes: Size = -1) -> Tensor:
+    """float32 rows with a 1 at each label. A label out of range is an error. -1 fits the largest."""
+    fits = isinstance(num_classes, int) and num_classes == -1
+    return _ONE_HOT(x, classes=int(x.max()) + 1 if fits else as_shape(num_classes)[0]).astype("float32")
 
 
 @named
@@ -35,6 +36,13 @@ def label_smooth(label: Tensor, prior_dist: Tensor | None = None, epsilon: float
     """`label` with a share `epsilon` of it given to `prior_dist`; evenly to all classes by default."""
     prior = oarlock.ones([], label.dtype) / label.shape[-1] if prior_dist is None else prior_dist
     return label * (1 - epsilon) + prior * epsilon
+
+
+@named
+def sequence_mask(x: Tensor, maxlen: Size | None = None, dtype: DTypeLike = "int64") -> Tensor:
+    """For each length in `x`, that many ones and then zeros; as many as the longest by default."""
+    positions = oarlock.arange(x.max() if maxlen is None else maxlen)
+    return (positions < x.astype("int64").unsqueeze(-1)).astype(dtype)
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -138,6 +146,8 @@ def pad(
     """
     require_choice("mode", mode, "constant", "reflect", "replicate", "circular")
     require_choice("data_format", data_format, None, "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
+    if any(isinstance(count, int) and count < 0 for count in pad):
+        raise ValueError(f"pad takes no negative counts, but got {list(pad)}; to cut, use slices")
     counts = list(as_shape(pad))
     pairs = list(zip(counts[::2], counts[1::2], strict=False))
     last = x.ndim - 1 - (len(pairs) < x.ndim and (data_format or "").endswith("C"))

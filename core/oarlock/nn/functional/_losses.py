@@ -11,7 +11,7 @@ from oarlock.extension import Size, find_op, named, require_choice
 from oarlock.nn.functional._activations import log_one_plus_exp, log_softmax, relu, softmax
 from oarlock.nn.functional._basic import label_smooth
 
-_ONE_HOT = find_op("one_hot")
+_ONE_HOT, _GATHER = map(find_op, ("one_hot", "gather"))
 
 
 def _alike(first: Sequence[Size], second: Sequence[Size]) -> bool:
@@ -98,6 +98,9 @@ def binary_cross_entropy(
 ) -> Tensor:
     """`-label * log(input) - (1 - label) * log(1 - input)`, for probabilities `input`."""
     input = input.astype("float32") if input.dtype.itemsize == 2 else input
+    outside = ((input < 0) | (input > 1)).any().astype("int64")  # as an index, it fails in a plan too
+    problem = "binary_cross_entropy takes probabilities; for logits, use binary_cross_entropy_with_logits"
+    input = _GATHER(input.unsqueeze(0), outside, axis=0, wraps=False, problem=problem)
     losses = (_same_shape(input, label) - 1) * _bounded_log(1 - input) - label * _bounded_log(input)
     return _reduced(losses if weight is None else losses * weight, reduction)
 

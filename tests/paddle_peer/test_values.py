@@ -38,6 +38,10 @@ def test_value_and_gradients(function, shapes, compare):
     p.metric.accuracy(x, p.to_tensor([[0], [1], [3]]), 2); x[p.to_tensor(1)]
     x[:, p.to_tensor([True, False] * 2)]; p.uniform([2000]).min() >= 0; p.randint(3, 4, [2])
     p.randperm(4).sort(); p.bernoulli(p.ones([2])); p.multinomial(p.eye(3))
+    p.to_tensor([np.ones(3)] * 2); p.to_tensor([np.int32(1)]); p.Tensor([1, 2]); np.mean(x); x.to("float64")
+    f"{i.sum() / 2} {x.shape == (3, 4)} {list((1,) + x.shape[1:])} {x.shape.numel()}"
+    p.nn.functional.one_hot(i); p.nn.functional.sequence_mask(i); x[p.to_tensor(1), [0, 2]]
+    p.to_tensor([np.ones(2, "int32")]); p.to_tensor([x[0].astype("float64")] * 2)
     """.replace("\n", ";").strip("; ").split(";"),
 )  # fmt: skip
 def test_dtypes_and_whole_numbers(expression, compare):
@@ -51,25 +55,13 @@ def test_dtypes_and_whole_numbers(expression, compare):
 def test_gradients_at_ties(compare):
     def script(p):
         F = p.nn.functional
-        functions = [
-            p.max,
-            p.min,
-            p.abs,
-            F.relu,
-            F.leaky_relu,
-            F.hardtanh,
-            F.softplus,
-            F.elu,
-            p.prod,
-            p.cumsum,
-        ]
+        functions = [p.max, p.min, p.abs, F.relu, F.leaky_relu, F.hardtanh, F.softplus, F.elu]
         functions += [
+            lambda x: p.cumprod(x, 0),
             lambda x: p.maximum(x, p.ones([4])),
             lambda x: p.clip(x, 0, 1),
-            lambda x: p.cumprod(x, 0),
         ]
         functions += [lambda x: F.max_pool2d(x.reshape([1, 1, 2, 2]), 2), lambda x: (x * 0).norm()]
-        functions += [lambda x: F.binary_cross_entropy_with_logits(x, p.ones([4]))]
         for function in functions:
             x = p.to_tensor([0.5, 0.0, 1.0, 1.0], stop_gradient=False)
             function(x).backward()

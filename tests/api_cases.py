@@ -191,6 +191,8 @@ for name in ACTIVATIONS.split():
     call(f"F.{name}", [M], prepare=lambda x: x * 3.3)
 for name in ("softmax", "softplus", "softsign", "log_sigmoid", "glu"):
     call(f"F.{name}", [M])
+for name in ("softshrink", "hardshrink", "tanhshrink", "thresholded_relu"):
+    call(f"F.{name}", [M])
 call("F.gelu", [M], True)
 call("F.softplus", [M], 2, 3)
 call("F.elu", [M], 0.3)
@@ -288,5 +290,8 @@ call("F.nll_loss", [T], ints([0, 1, 2, 2], [1, 0, 0, 2]))
 call("F.kl_div", [M], SOFT, "batchmean", True)
 call("F.smooth_l1_loss", [M, M], "mean", 1.5, False)
 call("F.margin_ranking_loss", [V, V], np.array([1.0, -1, 1, 1, -1]), 0.2)
+call("F.cosine_embedding_loss", [M, M], ints(1, -1, -1), -0.5)
+call("F.triplet_margin_loss", [M, M, M], 2.0, swap=True)
+call("F.sigmoid_focal_loss", [M], SOFT, gamma=1.5)
 call("F.log_loss", [(3, 1)], np.array([[1.0], [0], [1]]), prepare=lambda x: abs(x) / 2.5)
 call("F.label_smooth", [M], epsilon=0.2)

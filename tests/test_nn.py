@@ -218,3 +218,9 @@ def test_settings_under_paddles_private_names_take_effect():
 def test_logits_are_not_taken_for_probabilities():
     with pytest.raises(ValueError, match="use binary_cross_entropy_with_logits"):
         nn.BCELoss()(oarlock.to_tensor([1.5]), oarlock.ones([1]))
+
+
+def test_a_global_initializer_replaces_defaults_but_not_choices():
+    nn.initializer.set_global_initializer(nn.initializer.Constant(2), nn.initializer.Constant(3))
+    layers = nn.Sequential(nn.Conv1D(1, 1, 1), nn.Linear(1, 1, nn.initializer.Constant(4)), nn.BatchNorm1D(1))
+    assert [parameter.item() for parameter in layers.parameters()] == [2, 3, 4, 3, 2, 3, 0, 1]

@@ -37,7 +37,7 @@ from oarlock._kernel.static.rewriting import rewrite_for_training
 from oarlock._kernel.static.segment import InterpretedSegment, PlanLine, Segment
 from oarlock._kernel.static.traces import depends_on, is_tracing, on_every_call
 from oarlock._kernel.storage import Storage
-from oarlock._kernel.variables import create_state
+from oarlock._kernel.variables import create_state, set_global_initializer
 
 __all__ = [
     "DTypeLike",
@@ -96,6 +96,7 @@ __all__ = [
     "resolve",
     "rewrite_for_training",
     "same_size",
+    "set_global_initializer",
     "share_memory",
     "startup_strategies",
     "storage_of",

@@ -143,3 +143,13 @@ def test_shuffles_that_oarlock_has_no_seed_for(compare):
 
     with oarlock.extension.isolated():
         compare(script)
+
+
+def test_a_global_initializer(compare):
+    def script(p):
+        p.nn.initializer.set_global_initializer(p.nn.initializer.Constant(2), p.nn.initializer.Constant(3))
+        layers = [p.nn.Conv1D(1, 1, 1), p.nn.Embedding(1, 1), p.nn.BatchNorm1D(1), p.nn.LayerNorm(1)]
+        p.nn.initializer.set_global_initializer(None)
+        return [[parameter.item() for layer in layers for parameter in layer.parameters()]]
+
+    compare(script)

@@ -43,6 +43,7 @@ class Process:
         self.scope: Scope | None = None
         self.device = "cpu"
         self.default_dtype = "float32"
+        self.initializers: tuple[Any, Any] = (None, None)  # for weights and biases
         self.seed = secrets.randbits(64)
         self.seeded = False
         self.draws = 0
@@ -78,17 +79,23 @@ lock = threading.RLock()
 """Guards the rare changes to `process`: first uses, generated names, draws and hook lists."""
 
 
-@contextmanager
-def overriding(owner: object, **values: Any) -> Iterator[None]:
-    """Set attributes for a block."""
-    before = {name: getattr(owner, name) for name in values}
-    for name, value in values.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
+class overriding:
+    """Set attributes for a block. A class, since a generator would cost as much as a small op."""
+
+    __slots__ = ("_before", "_owner", "_values")
+
+    def __init__(self, owner: object, **values: Any) -> None:
+        self._owner, self._values = owner, values
+
+    def __enter__(self) -> None:
+        self._before = []
+        for name, value in self._values.items():
+            self._before.append((name, getattr(self._owner, name)))
+            setattr(self._owner, name, value)
+
+    def __exit__(self, *exception: object) -> None:
+        for name, value in self._before:
+            setattr(self._owner, name, value)
 
 
 @contextmanager

@@ -66,6 +66,11 @@ def _zeros(spec: Spec) -> Tensor:
     return full(spec.shape, 0, spec.dtype)
 
 
+def set_global_initializer(weight_init: Initializer | None, bias_init: Initializer | None = None) -> None:
+    """Use these, in place of each layer's default, for new parameters whose `ParamAttr` has none."""
+    process.initializers = (weight_init, bias_init)
+
+
 def create_parameter(
     shape: Iterable[Size],
     dtype: DTypeLike | None = None,
@@ -80,7 +85,12 @@ def create_parameter(
             raise TypeError(f"expected a ParamAttr, a name or an initializer, but got {attr!r}")
         attr = ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
     name = attr.name or name or names.generate("parameter")
-    initializer = attr.initializer or default_initializer or (_zeros if is_bias else xavier_uniform)
+    initializer = (
+        attr.initializer
+        or process.initializers[is_bias]
+        or default_initializer
+        or (_zeros if is_bias else xavier_uniform)
+    )
     spec = _fixed_spec(name, shape, dtype)
 
     main = recording_program()

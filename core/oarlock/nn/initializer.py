@@ -13,7 +13,14 @@ import numpy as np
 
 import oarlock
 from oarlock import ParamAttr, Tensor
-from oarlock.extension import Spec, host_generator, is_symbolic, recording_role, require_choice
+from oarlock.extension import (
+    Spec,
+    host_generator,
+    is_symbolic,
+    recording_role,
+    require_choice,
+    set_global_initializer,
+)
 
 __all__ = [
     "Assign",
@@ -29,6 +36,7 @@ __all__ = [
     "XavierNormal",
     "XavierUniform",
     "calculate_gain",
+    "set_global_initializer",
 ]
 
 AttrLike: TypeAlias = ParamAttr | str | Callable[[Spec], Tensor] | None

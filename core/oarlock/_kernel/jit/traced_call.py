@@ -58,8 +58,10 @@ class TracedCall:
         program._unreached = tuple(one.leaf for one in trace.gradients.values() if one.state == "untouched")
         self._before, self._after, self._final_hooks = trace.before, trace.after, list(trace.final_hooks)
         saved = self._backward.saved if self._backward else []
-        fetches += [value for value in saved if value not in fetches]
-        self._saved = {value.name: fetches.index(value) for value in saved}
+        returned_anyway = set(fetches)
+        fetches += [value for value in saved if value not in returned_anyway]
+        positions = {value: index for index, value in enumerate(fetches)}
+        self._saved = {value.name: positions[value] for value in saved}
         feeds = [name for name, value in program._values.items() if value.kind == "feed"]
         self.plan = Executor().prepare(program, feeds, [value.name for value in fetches])
 

@@ -6,6 +6,7 @@ from oarlock.nn.functional._activations import (
     elu,
     gelu,
     glu,
+    hardshrink,
     hardsigmoid,
     hardswish,
     hardtanh,
@@ -20,7 +21,10 @@ from oarlock.nn.functional._activations import (
     silu,
     softmax,
     softplus,
+    softshrink,
     softsign,
+    tanhshrink,
+    thresholded_relu,
 )
 from oarlock.nn.functional._activations import silu as swish
 from oarlock.nn.functional._attention import scaled_dot_product_attention
@@ -38,6 +42,7 @@ from oarlock.nn.functional._convolution import conv1d, conv2d
 from oarlock.nn.functional._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    cosine_embedding_loss,
     cross_entropy,
     kl_div,
     l1_loss,
@@ -45,9 +50,11 @@ from oarlock.nn.functional._losses import (
     margin_ranking_loss,
     mse_loss,
     nll_loss,
+    sigmoid_focal_loss,
     smooth_l1_loss,
     softmax_with_cross_entropy,
     square_error_cost,
+    triplet_margin_loss,
 )
 from oarlock.nn.functional._normalisation import (
     batch_norm,
@@ -80,6 +87,7 @@ __all__ = [
     "celu",
     "conv1d",
     "conv2d",
+    "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -89,6 +97,7 @@ __all__ = [
     "gelu",
     "glu",
     "group_norm",
+    "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -117,13 +126,18 @@ __all__ = [
     "selu",
     "sequence_mask",
     "sigmoid",
+    "sigmoid_focal_loss",
     "silu",
     "smooth_l1_loss",
     "softmax",
     "softmax_with_cross_entropy",
     "softplus",
+    "softshrink",
     "softsign",
     "square_error_cost",
     "swish",
     "tanh",
+    "tanhshrink",
+    "thresholded_relu",
+    "triplet_margin_loss",
 ]

@@ -119,6 +119,30 @@ def softsign(x: Tensor) -> Tensor:
 
 
 @named
+def softshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    """`x` moved `threshold` towards zero, and no further."""
+    return where(x.abs() <= threshold, 0, x - x.sign() * threshold)
+
+
+@named
+def hardshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    """`x`, but zero within `threshold` of zero."""
+    return where(x.abs() <= threshold, 0, x)
+
+
+@named
+def tanhshrink(x: Tensor) -> Tensor:
+    """`x - tanh(x)`."""
+    return x - x.tanh()
+
+
+@named
+def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
+    """`x` where it is above `threshold`, and `value` elsewhere."""
+    return where(x <= threshold, value, x)
+
+
+@named
 def log_sigmoid(x: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, without its underflow."""
     return -log_one_plus_exp(-x)

@@ -10,6 +10,7 @@ from oarlock import Tensor, where
 from oarlock.extension import Size, find_op, named, require_choice
 from oarlock.nn.functional._activations import log_one_plus_exp, log_softmax, relu, softmax
 from oarlock.nn.functional._basic import label_smooth
+from oarlock.nn.functional._normalisation import cosine_similarity
 
 _ONE_HOT, _GATHER = map(find_op, ("one_hot", "gather"))
 
@@ -68,6 +69,52 @@ def margin_ranking_loss(
 ) -> Tensor:
     """`max(0, margin - label * (input - other))`, for labels of 1 and -1."""
     return _reduced(relu((_same_shape(input, other) - input) * label + margin), reduction)
+
+
+@named
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, label: Tensor, margin: float = 0, reduction: str = "mean"
+) -> Tensor:
+    """`1 - cosine` where the label is 1, and `max(0, cosine - margin)` where it is -1."""
+    cosine = cosine_similarity(input1, _same_shape(input1, input2), -1)
+    return _reduced(where(label == 1, 1 - cosine, where(label == -1, relu(cosine - margin), 0)), reduction)
+
+
+@named
+def triplet_margin_loss(
+    input: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2,
+    epsilon: float = 1e-6,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    """How far `negative` falls short of being `margin` further from `input` than `positive` is."""
+
+    def distance(first: Tensor, second: Tensor) -> Tensor:
+        return (first - _same_shape(first, second) + epsilon).norm(p, -1)
+
+    far = distance(input, negative)
+    far = far.minimum(distance(positive, negative)) if swap else far
+    return _reduced(relu(distance(input, positive) - far + margin), reduction)
+
+
+@named
+def sigmoid_focal_loss(
+    logit: Tensor,
+    label: Tensor,
+    normalizer: Tensor | None = None,
+    alpha: float = 0.25,
+    gamma: float = 2.0,
+    reduction: str = "sum",
+) -> Tensor:
+    """`binary_cross_entropy_with_logits`, weighted down by `gamma` where the prediction is good already."""
+    losses = binary_cross_entropy_with_logits(logit, label, reduction="none")
+    missed = label + logit.sigmoid() * (1 - 2 * label)
+    losses = losses * missed**gamma * (label * alpha + (1 - label) * (1 - alpha))
+    return _reduced(losses if normalizer is None else losses / normalizer, reduction)
 
 
 @named

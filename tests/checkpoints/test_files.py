@@ -122,6 +122,7 @@ def with_header(header):
 
 
 RECONSTRUCT, _, ARRAY_STATE = np.zeros(1).__reduce__()
+LARGE_STATE = np.zeros(10_000).__reduce__()[2]
 
 
 @pytest.mark.parametrize(
@@ -135,8 +136,11 @@ RECONSTRUCT, _, ARRAY_STATE = np.zeros(1).__reduce__()
         pickle.dumps(Reduces(np.ndarray, ((2**35,),))),
         pickle.dumps(Reduces(bytes, (2**35,))),
         pickle.dumps(Reduces(RECONSTRUCT, (np.ndarray, (2**35,), b"b"), (1, (2**35,), *ARRAY_STATE[2:]))),
+        pickle.dumps(
+            [Reduces(RECONSTRUCT, (np.ndarray, (0,), b"b"), state) for state in [LARGE_STATE] * 500]
+        ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_absurd_sizes_are_refused_before_anything_is_allocated(content, tmp_path):
     tracemalloc.start()

@@ -365,6 +365,7 @@ def test_changes_that_a_plan_cannot_place_are_refused():
     def step():
         (weight * 1).backward()
         own.step()
+        own.clear_grad()
         schedule.step()
 
     for function, message in [
@@ -378,3 +379,24 @@ def test_changes_that_a_plan_cannot_place_are_refused():
     weight.register_reduce_hook(lambda: setattr(unreached, "grad", oarlock.ones([1])))
     with pytest.raises(RuntimeError, match="backward does not reach"):
         to_static(step)()
+
+
+def test_gradients_of_intermediate_results_are_right_or_refused():
+    weight = leaf([1.0])
+
+    def forward():
+        (hidden := weight * 2).retain_grads()
+        return hidden, hidden * 3
+
+    def step():
+        hidden, loss = forward()
+        loss.backward()
+        return hidden
+
+    assert to_static(step)().grad.item() == 3
+    hidden, loss = to_static(forward)()
+    hidden.register_hook(lambda grad: grad * 10)
+    with pytest.raises(RuntimeError, match="would miss its uses inside"):
+        loss.backward()
+    with pytest.raises(ValueError, match="also its argument"):
+        to_static(lambda old: weight.set_value(old * 2))(weight.detach())

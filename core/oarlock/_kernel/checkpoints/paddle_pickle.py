@@ -67,7 +67,7 @@ def read_paddle_file(path: Path, label: str, as_tensor: Callable[..., Any]) -> A
     content = path.read_bytes()
     try:
         _require_honest_sizes(content)
-        return _Builder(as_tensor).build(_Unpickler(io.BytesIO(content)).load())
+        return _Builder(as_tensor, len(content)).build(_Unpickler(io.BytesIO(content)).load())
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(
             f"{label} is truncated, damaged, or more than arrays in plain containers ({error}); copy it "
@@ -119,8 +119,9 @@ def _as_array(item: Any) -> NDArray[Any]:
 class _Builder:
     """Turns the noted calls into values, each once however often the pickle refers to it."""
 
-    def __init__(self, as_tensor: Callable[..., Any]) -> None:
+    def __init__(self, as_tensor: Callable[..., Any], file_size: int) -> None:
         self._as_tensor = as_tensor
+        self._allowance = 2 * file_size + 2**16  # one run of bytes must not back any number of arrays
         self._built: dict[int, tuple[Any, Any]] = {}
 
     def build(self, item: Any) -> Any:
@@ -130,8 +131,15 @@ class _Builder:
             self._built[id(item)] = (item, self._value(item))
         return self._built[id(item)][1]
 
+    def _counted(self, item: Any) -> NDArray[Any]:
+        array = _as_array(item)
+        self._allowance -= array.nbytes
+        if self._allowance < 0:
+            raise ValueError("its arrays claim more bytes than it has")
+        return array
+
     def _tensor(self, item: Any, name: str | None = None) -> Any:
-        array = item if isinstance(item, np.ndarray) else _as_array(item)
+        array = item if isinstance(item, np.ndarray) else self._counted(item)
         return self._as_tensor(array.view(bfloat16()) if array.dtype == np.uint16 else array, name)
 
     def _value(self, item: Any) -> Any:
@@ -155,6 +163,6 @@ class _Builder:
     def _dict(self, entries: dict[Any, Any]) -> dict[Any, Any]:
         entries.pop(_NAMES_ENTRY, None)
         for key, pieces in entries.pop(_PIECES_ENTRY, {}).items():
-            joined = np.concatenate([_as_array(entries.pop(name)) for name in pieces["slices"]])
+            joined = np.concatenate([self._counted(entries.pop(name)) for name in pieces["slices"]])
             entries[key] = joined.reshape(pieces["OriginShape"])
         return {self.build(key): self.build(value) for key, value in entries.items()}

@@ -39,6 +39,7 @@ class TracedBackward:
             )
             for index in self._differentiable
         ]
+        self._used_inside = _used_by_others([outputs[index] for index in self._differentiable])
         roots = zip(self._differentiable, self._seeds, strict=True)
         with Walk(retain_graph=True, create_graph=False) as walk:
             walk.run([(outputs[index], program._new_tensor(seed)) for index, seed in roots])
@@ -97,6 +98,11 @@ class TracedBackward:
                     f"the gradient of a to_static function needs {name}, which has been edited in place "
                     "since; edit it after backward()"
                 )
+        if any(hooks and index in self._used_inside for index, hooks in (context._hooks or {}).items()):
+            raise RuntimeError(
+                "a hook or retain_grads() on this result of a to_static function would miss its uses inside; "
+                "register a hook inside the function"
+            )
         seeds = {seed.name: grad for seed, grad in zip(self._seeds, grads, strict=True)}
         if context._unused not in self._plans:
             self._plans[context._unused] = self._prepare(context._unused)
@@ -126,6 +132,17 @@ class TracedBackward:
         fetches = [value.name for parts in targets if parts[-1] not in dead for value in parts]
         feeds = [name for name, value in program._values.items() if value.kind == "feed"]
         return Executor().prepare(program, feeds, fetches), [parts[-1] not in dead for parts in targets]
+
+
+def _used_by_others(outputs: Sequence[Tensor]) -> set[int]:
+    """The positions of those outputs that gradients also reach from other outputs."""
+    stack = [output._origin for output in outputs if output._origin]
+    edges: set[tuple[GradientContext, int]] = set()
+    while stack:
+        found = {edge for edge in stack.pop()[0]._edges if isinstance(edge, tuple)} - edges
+        edges |= found
+        stack += found
+    return {index for index, output in enumerate(outputs) if output._origin in edges}
 
 
 def _zeros(value: Value, node: Node) -> Node:

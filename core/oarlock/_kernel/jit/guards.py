@@ -36,7 +36,8 @@ def _fingerprint(attributes: Mapping[str, Any], names: Sequence[str]) -> list[ob
 
 def is_tally(watch: WatchedLayer, name: str) -> bool:
     """Whether an attribute is a number that is only counted up, as by `self.calls += 1`."""
-    return name in watch.written and watch.reads[name] == 1 and type(watch.before.get(name)) in (int, float)
+    old, new = watch.before.get(name), watch.attributes.get(name)
+    return watch.reads[name] == 1 and type(old) is type(new) is int and new == watch.before[name] + 1
 
 
 class Guards:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +30,10 @@ class Same:
         return id(self.item)
 
 
+def _is_record(kind: type) -> bool:
+    return kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")
+
+
 def flatten(item: Any, tensors: list[Tensor]) -> Any:
     """Append the tensors in `item`, arrays included, and return all the rest as a hashable structure."""
     kind = type(item)
@@ -40,7 +44,7 @@ def flatten(item: Any, tensors: list[Tensor]) -> Any:
         return kind, tuple([flatten(part, tensors) for part in item])
     if isinstance(item, dict):
         return kind, tuple([(key, flatten(part, tensors)) for key, part in item.items()])
-    if hasattr(kind, "__dataclass_fields__") and hasattr(item, "__dict__"):
+    if _is_record(kind) and hasattr(item, "__dict__"):
         return kind, flatten(vars(item), tensors)
     return None, (kind, item) if isinstance(item, PLAIN) else Same(item)
 
@@ -52,8 +56,8 @@ def rebuild(structure: Any, tensors: Iterator[Tensor]) -> Any:
     kind, content = structure
     if kind is None:
         return content.item if isinstance(content, Same) else content[1]
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        vars(record := object.__new__(kind)).update(rebuild(content, tensors))
+    if _is_record(kind):
+        vars(record := kind.__new__(kind)).update(rebuild(content, tensors))
         return record
     if issubclass(kind, dict):
         entries = {key: rebuild(part, tensors) for key, part in content}

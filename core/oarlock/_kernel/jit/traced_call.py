@@ -49,13 +49,21 @@ class TracedCall:
             gradient_parts = [
                 part for one in self._gradients if one.grad is not None for part in parts_of(one.grad)
             ]
+            retained = {
+                index: output._grad
+                for index, output in enumerate(outputs)
+                if output._grad is not None and not output.is_leaf
+            }
+            self._retained, gradient_parts = list(retained), gradient_parts + list(retained.values())
             self._spent = [index for index, output in enumerate(outputs) if not output.stop_gradient]
             self._backward = None
             fetches = [program._value_of(tensor) for tensor in outputs + gradient_parts]
             if self._spent and thread.grad_enabled and not program._leaves:
                 self._backward = TracedBackward(program, self.arguments.feeds, outputs)
 
-        program._unreached = tuple(one.leaf for one in trace.gradients.values() if one.state == "untouched")
+        program._unreached = tuple(one.leaf for one in trace.gradients.values() if one.state != "known")
+        assigned = {node.assigned for node in program._nodes}
+        self._edited = {storage for storage, value in program._captured.items() if value in assigned}
         self._before, self._after, self._final_hooks = trace.before, trace.after, list(trace.final_hooks)
         saved = self._backward.saved if self._backward else []
         returned_anyway = set(fetches)
@@ -93,6 +101,11 @@ class TracedCall:
         return returned, attributes
 
     def __call__(self, given: Sequence[Tensor]) -> Any:
+        for tensor in given:
+            if tensor._storage in self._edited:
+                raise ValueError(
+                    f"the function edits {tensor.name}, which is also its argument; pass a clone()"
+                )
         for effect in self._before:
             effect()
         feed = self.arguments.feed(given)
@@ -112,6 +125,8 @@ class TracedCall:
         rest = results[self._count :]
         for traced in self._gradients:
             _leave_gradient(traced, rest)
+        for index, grad in zip(self._retained, rest, strict=False):
+            outputs[index]._grad = grad
         for (layer, name), item in zip(self._attributes, attributes, strict=True):
             if vars(layer.item).get(name, MISSING) is not item:
                 setattr(layer.item, name, item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,8 @@ def call_numpy(x: Tensor, function: Any, types: object, arguments: Any, options:
     """A NumPy function, such as `np.mean`, sees tensors as arrays. It would call their methods otherwise."""
 
     def plain(item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(plain, item))
+        if isinstance(item, list | tuple | deque):
+            return (tuple if isinstance(item, tuple) else list)(map(plain, item))
         return item.numpy() if isinstance(item, Tensor) else item
 
     return function(*plain(arguments), **{name: plain(item) for name, item in options.items()})

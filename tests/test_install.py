@@ -12,6 +12,13 @@ pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[1]
 
+PRUNED_IN_FLOAT32 = """
+import oarlock
+model = oarlock.jit.to_static(oarlock.nn.Linear(8, 8))
+oarlock.incubate.asp.prune_model(model)
+model(model(oarlock.ones([2, 8])))
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -35,7 +42,8 @@ def test_from_a_wheel_first_plain_and_then_with_the_demo_extra(run, tmp_path):
     (wheel,) = tmp_path.glob("oarlock-*.whl")
     run("pip", "install", wheel)
     assert "native is unavailable" in run("oarlock", "plugins")
-    assert run("python", ROOT / "examples" / "static_asp.py").count("oarlock[native]") == 1
+    assert "density 0.5" in run("python", ROOT / "examples" / "static_asp.py")
+    assert run("python", "-c", PRUNED_IN_FLOAT32).count("oarlock[native]") == 1
     run("pip", "install", f"{wheel}[demo]")
     assert "native sparse 2:4" in run("oarlock", "demo")
 

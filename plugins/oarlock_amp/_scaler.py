@@ -107,11 +107,7 @@ class GradScaler:
             return
         if id(optimizer) in self._current():
             raise RuntimeError("these gradients are unscaled already; call update() after each step()")
-        pairs = [
-            (one, grad)
-            for one in optimizer.parameters()
-            if not one.stop_gradient and (grad := one.grad) is not None
-        ]
+        pairs = optimizer.gradients()
         with updating():
             grads, finite = self._scale.unscaled([grad for _, grad in pairs])
             if id(optimizer) not in self._finite:

@@ -187,3 +187,12 @@ def test_plain_safetensors(metadata, tmp_path):
             {"w" * length: np.ones(2, oarlock.bfloat16)}, tmp_path / "plain", metadata
         )
         assert oarlock.load(tmp_path / "plain")["w" * length].tolist() == [1, 1]
+
+
+def test_a_folder_is_no_place_for_a_file(tmp_path):
+    for call in (
+        lambda: oarlock.save(1, tmp_path),
+        lambda: oarlock.static.save(oarlock.static.Program(), "new/"),
+    ):
+        with pytest.raises(ValueError, match="names a folder"):
+            call()

@@ -30,6 +30,17 @@ def _checksum(text: str, arrays: Mapping[str, NDArray[Any]]) -> str:
     return f"{checksum:08x}"
 
 
+def file_path(path: str | os.PathLike[str], extension: str = "") -> Path:
+    """`path` with `extension`, added if it is not there. It must not name a folder."""
+    text = os.fspath(path)
+    target = Path(text if text.endswith(extension) else text + extension)
+    if not Path(text).name or text.endswith(("/", os.sep)) or target.is_dir():
+        raise ValueError(
+            f"{text!r} names a folder; add a file name, as in {Path(text, 'model').as_posix()!r}"
+        )
+    return target
+
+
 def file_content(kind: str, version: int, document: object, arrays: Mapping[str, NDArray[Any]]) -> bytes:
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}

@@ -155,9 +155,13 @@ class Optimizer(abc.ABC):
             raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
         return list(oarlock.static.default_main_program().all_parameters())
 
+    def gradients(self) -> Pairs:
+        """Each trainable parameter that has a gradient, with that gradient."""
+        return _with_gradients(self.parameters())
+
     def step(self) -> None:
         """Update every trainable parameter that has a gradient."""
-        self.apply_gradients(_with_gradients(self.parameters()))
+        self.apply_gradients(self.gradients())
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Leave zeros, or `None`, in every parameter's `.grad`."""

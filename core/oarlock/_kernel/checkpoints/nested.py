@@ -15,7 +15,7 @@ import numpy as np
 from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.checkpoints.paddle_pickle import read_paddle_file
 from oarlock._kernel.dtypes import is_real
-from oarlock._kernel.files import file_content, read_file, write_file
+from oarlock._kernel.files import file_content, file_path, read_file, write_file
 from oarlock._kernel.ops.creation import storage_from_numpy
 from oarlock._kernel.state import process
 from oarlock._kernel.static.scope import real_storage
@@ -42,10 +42,8 @@ def save(obj: object, path: Location, protocol: int = 4) -> None:
     document = {"state": encoder.encode(obj, "obj", ())}
     if not isinstance(path, str | os.PathLike):
         path.write(file_content(KIND, VERSION, document, encoder.arrays))
-    elif Path(path).is_dir() or os.fspath(path).endswith(("/", os.sep)):
-        raise ValueError(f"{path} names a folder; add a file name, as in {Path(path, 'state').as_posix()!r}")
     else:
-        write_file(Path(path), KIND, VERSION, document, encoder.arrays)
+        write_file(file_path(path), KIND, VERSION, document, encoder.arrays)
 
 
 class _Encoder:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from oarlock._kernel.checkpoints import nested
 from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, plugin_state_restorers
+from oarlock._kernel.files import file_path
 from oarlock._kernel.ops.creation import full, to_tensor
 from oarlock._kernel.static.modes import eager_mode, recording_program
 from oarlock._kernel.static.program import Program
@@ -43,15 +44,6 @@ def _variables(program: object) -> dict[str, Tensor]:
     return program.state_dict()
 
 
-def _path(model_path: str | os.PathLike[str]) -> str:
-    text = os.fspath(model_path)
-    if not Path(text).name or text.endswith(("/", os.sep)):
-        raise ValueError(
-            f"{text!r} names a folder; add a file name, as in {Path(text, 'model').as_posix()!r}"
-        )
-    return text.removesuffix(_EXTENSION)
-
-
 def _current(tensor: Tensor) -> Tensor:
     """A variable that a plan fills on first use has that value until then."""
     value = tensor._storage.value
@@ -66,7 +58,7 @@ def save(program: Program, model_path: str | os.PathLike[str], protocol: int = 4
         variables = {name: _current(tensor) for name, tensor in _variables(program).items()}
         plugins = {name: plugin_state(one) for name, one in variables.items() if isinstance(one, Parameter)}
         state = {"variables": variables, "plugins": plugins, "kept": [one.state() for one in program._kept]}
-        nested.save(state, _path(model_path) + _EXTENSION, protocol)
+        nested.save(state, file_path(model_path, _EXTENSION), protocol)
 
 
 def load(
@@ -80,8 +72,8 @@ def load(
     The file must have every variable of `program`, or of `var_list`. No `executor` is needed.
     """
     variables = _variables(program) if var_list is None else {tensor.name: tensor for tensor in var_list}
-    path, paddles = _path(model_path) + _EXTENSION, _path(model_path).removesuffix(".pdparams") + ".pdparams"
-    if not Path(path).is_file() and Path(paddles).is_file():
+    path, paddles = file_path(model_path, _EXTENSION), file_path(model_path, ".pdparams")
+    if not path.is_file() and paddles.is_file():
         _restore(variables, nested.load(paddles, return_numpy=True), None, paddles)
         return
     saved = _read(path)
@@ -94,10 +86,10 @@ def load(
 
 def load_program_state(model_path: str | os.PathLike[str]) -> dict[str, Any]:
     """The variables that `static.save` wrote, as arrays by name."""
-    return dict(_read(_path(model_path) + _EXTENSION)["variables"])
+    return dict(_read(file_path(model_path, _EXTENSION))["variables"])
 
 
-def _read(path: str) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, Any]:
     saved = nested.load(path, return_numpy=True)
     if not isinstance(saved, dict) or saved.keys() != {"variables", "plugins", "kept"}:
         raise ValueError(f"{path} was not written by static.save; read it with oarlock.load")
@@ -113,7 +105,10 @@ def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
 
 
 def _restore(
-    variables: Mapping[str, Tensor], saved: Mapping[str, Any], plugins: Mapping[str, Any] | None, source: str
+    variables: Mapping[str, Tensor],
+    saved: Mapping[str, Any],
+    plugins: Mapping[str, Any] | None,
+    source: object,
 ) -> None:
     if missing := [name for name in variables if name not in saved]:
         raise ValueError(

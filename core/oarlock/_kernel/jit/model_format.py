@@ -12,6 +12,7 @@ import numpy as np
 
 from oarlock._kernel.dims import FUNCTIONS, Applied, Dim, from_terms, terms_of
 from oarlock._kernel.dtypes import as_dtype
+from oarlock._kernel.files import file_path
 from oarlock._kernel.sparsity import NMPattern, PackedWeight
 
 if TYPE_CHECKING:
@@ -26,12 +27,7 @@ _EXTENSION = ".oarlock"
 
 def model_path(path: str | os.PathLike[str]) -> Path:
     """`path` with the model extension, added if it is not there."""
-    text = os.fspath(path)
-    if not Path(text).name or text.endswith(("/", os.sep)):
-        raise ValueError(
-            f"{text!r} names a folder; add a file name, as in {Path(text, 'model').as_posix()!r}"
-        )
-    return Path(text if text.endswith(_EXTENSION) else text + _EXTENSION)
+    return file_path(path, _EXTENSION)
 
 
 def encode_attribute(item: object) -> Any:

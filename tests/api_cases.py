@@ -295,3 +295,10 @@ call("F.triplet_margin_loss", [M, M, M], 2.0, swap=True)
 call("F.sigmoid_focal_loss", [M], SOFT, gamma=1.5)
 call("F.log_loss", [(3, 1)], np.array([[1.0], [0], [1]]), prepare=lambda x: abs(x) / 2.5)
 call("F.label_smooth", [M], epsilon=0.2)
+
+
+def free_sizes(name, shape):
+    """A size stays fixed if it is 1 and so may broadcast, or if it counts results, heads or groups."""
+    counted = {"unbind": [1], "embedding": [0], "group_norm": [1], "scaled_dot_product_attention": [3]}
+    fixed = counted.get(name.partition("-")[0], [])
+    return [size if size == 1 or axis in fixed else None for axis, size in enumerate(shape)]

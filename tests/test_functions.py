@@ -7,7 +7,7 @@ import pytest
 
 import oarlock
 import op_cases
-from api_cases import CASES
+from api_cases import CASES, free_sizes
 from helpers import assert_close, finite_differences, leaf, paddle_results
 from oarlock import nn, static
 from oarlock._kernel.op import BUILT_IN
@@ -83,13 +83,6 @@ def test_plan_agrees_with_eager(name, free, engine):
     for got, want in zip(static.Executor().run(main, feed, fetches), expected, strict=True):
         assert got.dtype == want.dtype
         assert_close(got, want)
-
-
-def free_sizes(name, shape):
-    """A size stays fixed if it is 1 and so may broadcast, or if it counts results, heads or groups."""
-    counted = {"unbind": [1], "embedding": [0], "group_norm": [1], "scaled_dot_product_attention": [3]}
-    fixed = counted.get(name.partition("-")[0], [])
-    return [size if size == 1 or axis in fixed else None for axis, size in enumerate(shape)]
 
 
 @each_case

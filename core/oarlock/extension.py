@@ -5,10 +5,12 @@ from oarlock._kernel.autograd.graph import GradientContext
 from oarlock._kernel.autograd.row_sparse import is_row_sparse
 from oarlock._kernel.checkpoints.programs import keep_with_program
 from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, plugin_state_restorers
-from oarlock._kernel.dims import Dim, Size, larger
+from oarlock._kernel.dims import Dim, Size, larger, smaller
 from oarlock._kernel.dispatch import converting_inputs
 from oarlock._kernel.dtypes import DTypeLike, is_float
+from oarlock._kernel.files import file_path, write_atomically
 from oarlock._kernel.introspection import is_symbolic, program_of, storage_of
+from oarlock._kernel.jit.saving import fire_save_pre_hooks, translate
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.op import Op
 from oarlock._kernel.ops.inplace import assign_rows, only_if
@@ -16,7 +18,7 @@ from oarlock._kernel.ops.registry import find_op
 from oarlock._kernel.ops.training import by_mode
 from oarlock._kernel.plugins.discovery import PluginRecord
 from oarlock._kernel.plugins.manager import notify
-from oarlock._kernel.plugins.offers import list_plugins, plugin_commands, startup_strategies
+from oarlock._kernel.plugins.offers import list_plugins, model_format_for, plugin_commands, startup_strategies
 from oarlock._kernel.randomness import host_generator
 from oarlock._kernel.shapes import (
     Shape,
@@ -68,8 +70,10 @@ __all__ = [
     "create_state",
     "depends_on",
     "eager_mode",
+    "file_path",
     "find_op",
     "find_pattern",
+    "fire_save_pre_hooks",
     "fuse_elementwise",
     "host_generator",
     "is_float",
@@ -81,6 +85,7 @@ __all__ = [
     "larger",
     "lifetimes",
     "list_plugins",
+    "model_format_for",
     "named",
     "notify",
     "on_every_call",
@@ -98,6 +103,9 @@ __all__ = [
     "same_size",
     "set_global_initializer",
     "share_memory",
+    "smaller",
     "startup_strategies",
     "storage_of",
+    "translate",
+    "write_atomically",
 ]

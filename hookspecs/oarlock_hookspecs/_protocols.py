@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from numpy.typing import NDArray
 
     from oarlock import Tensor
     from oarlock.extension import Node, PlanLine, Segment, Storage, Value
+    from oarlock.jit import TranslatedLayer
 
 Array: TypeAlias = Any
 """A backend's own array type. Core passes these around and never looks inside."""
@@ -88,3 +91,16 @@ class StartupStrategy(Protocol):
 
     def startup(self, context: Any, /) -> None:
         """Initialise or load the model that `context` describes."""
+
+
+class ModelFormat(Protocol):
+    """A kind of model file."""
+
+    def load(self, path: Path) -> TranslatedLayer:
+        """The model in `path`; see `oarlock.extension.translate`."""
+
+    def save(self, layer: TranslatedLayer, path: Path) -> None:
+        """Write exactly `path`, whole or not at all."""
+
+    def stored_bytes(self, path: Path) -> int:
+        """The size of `path`, with any other files that belong to it."""

@@ -13,10 +13,18 @@ if TYPE_CHECKING:
 
     from oarlock import Tensor
     from oarlock.extension import Op
+    from oarlock.jit import TranslatedLayer
     from oarlock.nn import Layer
     from oarlock.optimizer import Optimizer
     from oarlock.static import InputSpec
-    from oarlock_hookspecs._protocols import Backend, Kernel, ParameterState, PlanCompiler, StartupStrategy
+    from oarlock_hookspecs._protocols import (
+        Backend,
+        Kernel,
+        ModelFormat,
+        ParameterState,
+        PlanCompiler,
+        StartupStrategy,
+    )
 
 __all__ = [
     "hookimpl",
@@ -25,6 +33,8 @@ __all__ = [
     "oarlock_commands",
     "oarlock_gradient",
     "oarlock_kernels",
+    "oarlock_load_post",
+    "oarlock_model_formats",
     "oarlock_namespaces",
     "oarlock_ops",
     "oarlock_optimizer_step",
@@ -111,6 +121,14 @@ def oarlock_commands() -> Iterable[click.Command] | None:
 
 
 @_hookspec
+def oarlock_model_formats() -> Mapping[str, ModelFormat] | None:
+    """Let the `oarlock` command read and write more kinds of model file, by extension: `{".mine": format}`.
+
+    All answers are merged, and two for one extension are an error. `None` offers nothing.
+    """
+
+
+@_hookspec
 def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy]] | None:
     """Offer startup strategies by name, each as a class that is built with the run's context.
 
@@ -118,7 +136,7 @@ def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy
     """
 
 
-# What happens while a model trains and is saved.
+# What happens while a model trains, and is saved and loaded.
 
 
 @_hookspec
@@ -163,8 +181,16 @@ def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -
 def oarlock_save_pre(
     layer: Layer, input_spec: Sequence[InputSpec | Tensor] | None, configs: dict[str, Any]
 ) -> None:
-    """Inspect or edit `layer` and `configs` before `jit.save` traces.
+    """Inspect or edit `layer` and `configs` before `jit.save`, or an export, traces.
 
     Fires after the functions given to `jit.register_save_pre_hook`. An exception stops the save before
     anything is written. All implementations run, and results are ignored.
+    """
+
+
+@_hookspec
+def oarlock_load_post(layer: TranslatedLayer) -> None:
+    """Inspect or edit a model that `jit.load`, or an import, is about to return.
+
+    All implementations run, and results are ignored.
     """

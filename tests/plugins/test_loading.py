@@ -52,7 +52,14 @@ def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
     install("stranger", "doubler", WORKING)
     with isolated():
         assert gradient_of_identity() == 2
-        assert [record.name for record in list_plugins()] == ["amp", "asp", "doubler", "native", "numpy"]
+        assert [record.name for record in list_plugins()] == [
+            "amp",
+            "asp",
+            "doubler",
+            "native",
+            "numpy",
+            "onnx",
+        ]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +81,7 @@ def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, mo
             "active",
             "active",
             "failed",
+            "active",
             "active",
             "active",
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter, defaultdict
@@ -54,6 +55,28 @@ class Dim:
         (factors, coefficient), *others = self._terms
         alone = not others and coefficient == 1 and len(factors) == 1
         return factors[0] if alone and isinstance(factors[0], str) else None
+
+    def rebuild(self, symbol: Callable[[str], Any], combine: Callable[[str, Any, Any], Any]) -> Any:
+        """This size in other terms, for a backend or an exporter.
+
+        `symbol(name)` gives each symbol's stand-in. `combine(function, first, second)` joins two stand-ins or
+        ints by "add", "multiply", "floor_divide", "min" or "max".
+        """
+
+        def built(part: str | Applied | Size) -> Any:
+            if isinstance(part, Applied):
+                return combine(part.function, built(part.first), built(part.second))
+            if isinstance(part, Dim):
+                return part.rebuild(symbol, combine)
+            return symbol(part) if isinstance(part, str) else part
+
+        def joined(function: str, parts: list[Any]) -> Any:
+            return functools.reduce(functools.partial(combine, function), parts)
+
+        below = math.lcm(*(coefficient.denominator for _, coefficient in self._terms))
+        terms = [([*map(built, factors)], int(coefficient * below)) for factors, coefficient in self._terms]
+        total = joined("add", [joined("multiply", one if one and n == 1 else [*one, n]) for one, n in terms])
+        return total if below == 1 else combine("floor_divide", total, below)
 
     def _arithmetic(self, other: object, compute: Callable[[Size, Size], Size]) -> Any:
         if isinstance(other, float):

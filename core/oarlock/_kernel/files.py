@@ -16,7 +16,7 @@ import safetensors.numpy
 from oarlock._kernel.dtypes import bfloat16
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
     from numpy.typing import NDArray
 
@@ -51,14 +51,17 @@ def file_content(kind: str, version: int, document: object, arrays: Mapping[str,
 def write_file(
     path: Path, kind: str, version: int, document: object, arrays: Mapping[str, NDArray[Any]]
 ) -> None:
+    write_atomically(path, file_content(kind, version, document, arrays))
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -> None:
     """Write `path` whole or not at all: a failure leaves the old file as it was."""
-    content = file_content(kind, version, document, arrays)
     path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("xb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

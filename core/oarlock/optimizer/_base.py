@@ -110,6 +110,13 @@ class Optimizer(abc.ABC):
         depends_on(lambda: self._rate.value, self._rate.scheduler or self._rate)
         return self._rate.value
 
+    def rate_for(self, parameter: Tensor) -> Tensor:
+        """The rate of this step's update of `parameter`. As a tensor, it stays current in a plan too."""
+        options = self.options_for(parameter, self._groups.get(parameter, self._defaults))
+        dtype = oarlock.float32 if parameter.dtype.itemsize == 2 else parameter.dtype
+        rate, factor = self._rate.tensor(dtype), options["learning_rate"]
+        return rate if factor == 1 else rate * factor
+
     def set_lr(self, value: float) -> None:
         if self._rate.scheduler is not None:
             raise RuntimeError(
@@ -253,8 +260,7 @@ class Optimizer(abc.ABC):
 
         grad = grad if options.get("rescale_grad", 1) == 1 else grad * options["rescale_grad"]
         grad = grad if options["weight_decay"] is None else grad + options["weight_decay"](values)
-        rate, factor = self._rate.tensor(values.dtype), options["learning_rate"]
-        values = self.update(values, grad, rate if factor == 1 else rate * factor, state, options)
+        values = self.update(values, grad, self.rate_for(parameter), state, options)
         results = {**state, "master_weight": values, "": values.astype(parameter.dtype)}
         for name, variable in reversed(variables.items()):
             if rows is None or not variable.ndim:

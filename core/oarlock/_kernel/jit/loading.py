@@ -11,6 +11,7 @@ from oarlock._kernel.jit.tracing import build_results, trace
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.ops.creation import storage_from_numpy, to_tensor
 from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.plugins.manager import notify
 from oarlock._kernel.shapes import resolve
 from oarlock._kernel.state import overriding, process, thread
 from oarlock._kernel.static.executor import Executor, PreparedProgram
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
-    from oarlock._kernel.static.program import Program
+    from oarlock._kernel.static.program import Program, Value
 
 
 class _Traced(NamedTuple):
@@ -40,27 +41,41 @@ def load(path: str | os.PathLike[str]) -> TranslatedLayer:
         raise FileNotFoundError(f"there is no model file {source}; give the path that jit.save was given")
     document, arrays = read_file(source, model_format.KIND, model_format.VERSION)
     try:
-        return TranslatedLayer(document, arrays, source.name)
+        layer = TranslatedLayer(
+            document, [_restored(one, arrays) for one in document["variables"]], source.name
+        )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
+    notify("oarlock_load_post", layer=layer)
+    return layer
+
+
+def _restored(variable: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Tensor:
+    storage = storage_from_numpy(model_format.decode_weight(variable, arrays), process.device)
+    storage.pattern = model_format.decode_pattern(variable["pruned"])
+    tensor = (Parameter if variable["parameter"] else Tensor)._wrap(storage)
+    tensor._name, tensor.stop_gradient = variable["name"], not variable["trainable"]
+    return tensor
 
 
 class TranslatedLayer(Layer):
-    """A saved model, from `jit.load`.
+    """A model as a graph of ops, such as `jit.load` gives.
 
     In eval mode it runs a prepared plan. After `train()`, or given an input that needs a gradient, it runs
-    op by op with autograd, like any layer.
+    op by op with autograd, like any layer. `input_spec` and `output_names` describe it.
     """
 
     _traced: _Traced | None = None
 
-    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]], source: str) -> None:
+    def __init__(self, document: Mapping[str, Any], variables: Sequence[Tensor], source: str) -> None:
         super().__init__()
         self.training = False
         self.input_spec = [
             InputSpec(model_format.decode_attribute(item["shape"]), item["dtype"], item["name"])
             for item in document["inputs"]
         ]
+        unnamed = [f"output_{index}" for index in range(len(document["outputs"]))]
+        self.output_names: list[str] = list(document.get("output_names", unnamed))
         self._document = document
         self._source = source
         self._input_names = [str(spec.name) for spec in self.input_spec]
@@ -73,17 +88,10 @@ class TranslatedLayer(Layer):
             )
             for node in document["nodes"]
         ]
-        self._paths: list[tuple[str, Tensor]] = []
-        self._variables = [self._restore(variable, arrays) for variable in document["variables"]]
+        self._variables = list(variables)
+        described = zip(document["variables"], variables, strict=True)
+        self._paths = [(path, tensor) for variable, tensor in described for path in variable["paths"]]
         self._trace()  # which puts the whole graph through its shape rules
-
-    def _restore(self, variable: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Tensor:
-        storage = storage_from_numpy(model_format.decode_weight(variable, arrays), process.device)
-        storage.pattern = model_format.decode_pattern(variable["pruned"])
-        tensor = (Parameter if variable["parameter"] else Tensor)._wrap(storage)
-        tensor._name, tensor.stop_gradient = variable["name"], not variable["trainable"]
-        self._paths += [(path, tensor) for path in variable["paths"]]
-        return tensor
 
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
         return self._paths
@@ -92,11 +100,21 @@ class TranslatedLayer(Layer):
         """The model's graph."""
         return self._trace().program
 
+    def output_values(self) -> list[Value]:
+        """The values of `program()` that it returns."""
+        program, _, outputs = self._trace()
+        return [program._value_of(tensor) for tensor in outputs]
+
     def plan(self) -> PreparedProgram:
         """What runs in eval mode. Print it to see the steps and their kernels."""
         return self._trace().plan
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if named:
+            rest = self._input_names[len(inputs) :]
+            if named.keys() != set(rest):
+                raise TypeError(f"this model needs the inputs {rest} here, but got {list(named)}")
+            inputs += tuple(named[name] for name in rest)
         if len(inputs) != len(self._input_names):
             raise TypeError(f"this model takes the inputs {self._input_names}, but got {len(inputs)}")
         feed, differentiated = {}, self.training

@@ -9,7 +9,7 @@ from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.loading import TranslatedLayer
 from oarlock._kernel.jit.to_static import StaticFunction
 from oarlock._kernel.jit.tracing import trace
-from oarlock._kernel.jit.writing import write_model
+from oarlock._kernel.jit.writing import describe_model, write_model
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.plugins.manager import notify
 from oarlock._kernel.state import lock, process
@@ -20,6 +20,8 @@ from oarlock._kernel.tensor import Tensor
 if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Mapping, Sequence
+
+    from oarlock._kernel.static.program import Program, Value
 
     SavePreHook = Callable[[Layer, Any, dict[str, Any]], object]
 
@@ -64,25 +66,59 @@ def save(
             what `to_static` was given, or else what it was last called with.
         configs: `pack_sparse=False` stores pruned weights dense. Hooks may edit these, and pop their own.
     """
-    if isinstance(layer, StaticFunction):
-        layer = _FunctionLayer(layer)
-    if not isinstance(layer, Layer):
-        raise TypeError(f"jit.save takes a Layer or a to_static function, not {type(layer).__name__}")
-    target = model_format.model_path(path)
+    layer, target = _as_layer(layer), model_format.model_path(path)
+    fire_save_pre_hooks(layer, input_spec, configs)
+    _check_configs(configs)
+    traced, pack = _trace_for_inference(layer, input_spec), configs.get("pack_sparse", True)
+    write_model(target, *traced, layer.state_dict(), pack, _output_names(layer))
+
+
+def fire_save_pre_hooks(layer: Layer | StaticFunction, input_spec: object, configs: dict[str, Any]) -> None:
+    """What a writer of any model format does first."""
+    layer = _as_layer(layer)
     with eager_mode():
         for hook in process.save_pre_hooks or ():
             call_hook("save-pre", hook, layer, input_spec, configs)
         notify("oarlock_save_pre", layer=layer, input_spec=input_spec, configs=configs)
-    _check_configs(configs)
+
+
+def translate(
+    layer: Layer | StaticFunction,
+    input_spec: Sequence[InputSpec | Tensor] | None = None,
+    *,
+    source: str | None = None,
+) -> TranslatedLayer:
+    """What `jit.save` and `jit.load` would make of `layer`, with no file and no hooks. It shares the weights.
+
+    Errors in its plan name `source` as the place.
+    """
+    layer = _as_layer(layer)
+    traced = _trace_for_inference(layer, input_spec)
+    described = describe_model(*traced, layer.state_dict(), False, _output_names(layer))
+    return TranslatedLayer(*described, source or type(layer).__name__)
+
+
+def _as_layer(layer: object) -> Layer:
+    if isinstance(layer, StaticFunction):
+        return _FunctionLayer(layer)
+    if not isinstance(layer, Layer):
+        raise TypeError(f"saving takes a Layer or a to_static function, not {type(layer).__name__}")
+    return layer
+
+
+def _output_names(layer: Layer) -> list[str] | None:
+    return layer.output_names if isinstance(layer, TranslatedLayer) else None
+
+
+def _trace_for_inference(layer: Layer, input_spec: object) -> tuple[Program, list[Value], Any]:
     specs = _input_specs(layer, input_spec)
     modes = [(part, part.training) for part in layer.sublayers(include_self=True)]
     try:
         layer.eval()
-        program, feeds, results = trace(layer, specs)
+        return trace(layer, specs)
     finally:
         for part, training in modes:
             part.training = training
-    write_model(target, program, feeds, results, layer.state_dict(), configs.get("pack_sparse", True))
 
 
 def _check_configs(configs: Mapping[str, object]) -> None:

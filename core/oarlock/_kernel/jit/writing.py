@@ -29,8 +29,29 @@ def write_model(
     results: object,
     own: Mapping[str, Tensor],
     pack: bool,
+    output_names: Sequence[str] | None = None,
 ) -> None:
     """`results` is a nest of the program's tensors, and `own` a layer's state dict."""
+    document, tensors = describe_model(program, feeds, results, own, pack, output_names)
+    arrays = {}
+    for variable, tensor in zip(document["variables"], tensors, strict=True):
+        packing = model_format.decode_pattern(variable["packing"])
+        try:
+            arrays.update(model_format.encode_weight(variable["key"], tensor.numpy(), packing))
+        except ValueError as error:
+            raise ValueError(f"{tensor.name} was pruned to {packing}, but {error}; prune it again") from None
+    write_file(target, model_format.KIND, model_format.VERSION, document, arrays)
+
+
+def describe_model(
+    program: Program,
+    feeds: Sequence[Value],
+    results: object,
+    own: Mapping[str, Tensor],
+    pack: bool,
+    output_names: Sequence[str] | None,
+) -> tuple[dict[str, Any], list[Tensor]]:
+    """A model's document, and the tensor behind each of its variables."""
     fetches: list[Value] = []
 
     def fetch(tensor: Tensor) -> int:
@@ -53,15 +74,10 @@ def write_model(
     axes = dict(
         reversed([use for node in nodes if (use := product_weight(node) or convolution_weight(node))])
     )
-    variables, arrays = [], {}
-    for index, (value, names) in enumerate(paths.items()):
-        tensor = program._variables[value.name]
+    variables, tensors = [], [program._variables[value.name] for value in paths]
+    for index, (tensor, (value, names)) in enumerate(zip(tensors, paths.items(), strict=True)):
         packing = _packing(real_storage(tensor._storage), axes.get(value)) if pack else None
         variables.append(_describe_variable(tensor, names[0] if names else f":{index}", names, packing))
-        try:
-            arrays.update(model_format.encode_weight(variables[-1]["key"], tensor.numpy(), packing))
-        except ValueError as error:
-            raise ValueError(f"{tensor.name} was pruned to {packing}, but {error}; prune it again") from None
 
     numbers = {
         value: n for n, value in enumerate([*feeds, *paths, *(v for node in nodes for v in node.outputs)])
@@ -76,7 +92,9 @@ def write_model(
         "outputs": [numbers[value] for value in fetches],
         "structure": structure,
     }
-    write_file(target, model_format.KIND, model_format.VERSION, document, arrays)
+    if output_names is not None and len(output_names) == len(fetches):
+        document["output_names"] = list(output_names)
+    return document, tensors
 
 
 def _packing(storage: Storage, product_axis: int | None) -> NMPattern | None:

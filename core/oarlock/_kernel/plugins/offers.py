@@ -13,7 +13,7 @@ from oarlock._kernel.plugins.manager import call_one, describe_plugin, get_plugi
 if TYPE_CHECKING:
     import click
 
-    from oarlock_hookspecs import StartupStrategy
+    from oarlock_hookspecs import ModelFormat, StartupStrategy
 
 
 def merge_offers(hook: str, kind: str, *, named_by: str = "name", **arguments: object) -> dict[str, Any]:
@@ -36,6 +36,17 @@ def merge_offers(hook: str, kind: str, *, named_by: str = "name", **arguments: o
 def startup_strategies() -> dict[str, Callable[[Any], StartupStrategy]]:
     """The startup strategies of all plugins, by name."""
     return merge_offers("oarlock_startup_strategies", "startup strategy")
+
+
+def model_format_for(extension: str) -> ModelFormat:
+    """What a plugin offers for model files whose names end in `extension`."""
+    formats: dict[str, ModelFormat] = merge_offers("oarlock_model_formats", "model format")
+    if extension not in formats:
+        raise ValueError(
+            f"a model file's name must end in {' or '.join(['.oarlock', *formats])}, not {extension!r}."
+            f"{absent_plugins_hint()}"
+        )
+    return formats[extension]
 
 
 def plugin_commands() -> dict[str, click.Command]:

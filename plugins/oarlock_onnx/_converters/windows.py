@@ -1,0 +1,132 @@
+"""Convolution and pooling, over one or two spatial axes. One is run as two, with a height of 1."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import oarlock
+from oarlock import Tensor
+from oarlock.extension import Shape, Size, find_op, larger, smaller
+from oarlock_onnx._converters.registry import converts
+from oarlock_onnx._errors import UnsupportedModelError
+
+_CONV, _MAX_POOL, _UNFOLD = map(find_op, ("conv2d", "max_pool2d", "unfold"))
+Counts = list[int] | None
+
+
+class _Geometry(NamedTuple):
+    stride: Shape
+    dilation: Shape
+    padding: Shape
+    overhang: Shape  # the part of `padding` that only `ceil_mode` asks for
+
+    def attributes(self) -> dict[str, Shape]:
+        return {"stride": self.stride, "dilation": self.dilation, "padding": self.padding}
+
+
+def _as_image(x: Tensor) -> Tensor:
+    if x.ndim not in (3, 4):
+        raise UnsupportedModelError(f"{x.ndim - 2} spatial axes")
+    return x.unsqueeze(2) if x.ndim == 3 else x
+
+
+def _like(x: Tensor, image: Tensor) -> Tensor:
+    return image.squeeze(2) if x.ndim == 3 else image
+
+
+def _pair(counts: Any, fill: int) -> tuple[Any, ...]:
+    return (fill, fill, *(counts or ()))[-2:]
+
+
+def _geometry(
+    image: Tensor,
+    window: Shape,
+    auto_pad: str,
+    pads: Counts,
+    strides: Counts,
+    dilations: Counts,
+    ceil_mode: int,
+) -> _Geometry:
+    stride, dilation, half = _pair(strides, 1), _pair(dilations, 1), len(pads or ()) // 2
+    befores, afters = _pair(pads and pads[:half], 0), _pair(pads and pads[half:], 0)
+    padding: list[Size] = []
+    overhang: list[Size] = []
+    for axis, (size, step) in enumerate(zip(image.spec.shape[2:], stride, strict=True)):
+        reach, before, after = (window[axis] - 1) * dilation[axis] + 1, befores[axis], afters[axis]
+        extra: Size = 0
+        if auto_pad.startswith("SAME"):
+            total = larger(((size + step - 1) // step - 1) * step + reach - size, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+        elif ceil_mode:
+            spare = size + before + after - reach
+            # A last window that would start in the padding is left out.
+            last = smaller((spare + step - 1) // step, (size + before - 1) // step)
+            extra = larger(last * step - spare, 0)
+        padding += [before, after + extra]
+        overhang += [0, extra]
+    return _Geometry(stride, dilation, tuple(padding), tuple(overhang))
+
+
+@converts("Conv")
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Counts = None,
+    group: int = 1,
+    kernel_shape: Counts = None,
+    pads: Counts = None,
+    strides: Counts = None,
+) -> Tensor:
+    image, weight = _as_image(x), _as_image(weight)
+    geometry = _geometry(image, weight.spec.shape[2:], auto_pad, pads, strides, dilations, 0)
+    result = _CONV(image, weight, groups=group, **geometry.attributes())
+    return _like(x, result if bias is None else result + bias.reshape([-1, 1, 1]))
+
+
+@converts("MaxPool")
+def _max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Counts = None,
+    pads: Counts = None,
+    storage_order: int = 0,
+    strides: Counts = None,
+) -> Tensor:
+    image, window = _as_image(x if x.is_floating_point() else x.astype("float32")), _pair(kernel_shape, 1)
+    geometry = _geometry(image, window, auto_pad, pads, strides, dilations, ceil_mode)
+    return _like(x, _MAX_POOL(image, window=window, **geometry.attributes())).astype(x.dtype)
+
+
+@converts("AveragePool")
+def _average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Counts = None,
+    pads: Counts = None,
+    strides: Counts = None,
+) -> Tensor:
+    image, window = _as_image(x), _pair(kernel_shape, 1)
+    geometry = _geometry(image, window, auto_pad, pads, strides, dilations, ceil_mode)
+    totals = _UNFOLD(image, window=window, fill=0, **geometry.attributes()).sum([2, 3])
+    uncounted = geometry.overhang if count_include_pad else geometry.padding
+    if uncounted == (0, 0, 0, 0):
+        return _like(x, totals / math.prod(window))
+    counted = [whole - part for whole, part in zip(geometry.padding, uncounted, strict=True)]
+    size = [image.spec.shape[2 + axis] + counted[2 * axis] + counted[2 * axis + 1] for axis in (0, 1)]
+    options = geometry._replace(padding=uncounted).attributes()
+    return _like(
+        x,
+        totals / _UNFOLD(oarlock.ones([1, 1, *size], x.dtype), window=window, fill=0, **options).sum([2, 3]),
+    )

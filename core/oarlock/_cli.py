@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 import oarlock
+from oarlock.commands._bench import bench
+from oarlock.commands._inspect import inspect
 from oarlock.extension import list_plugins, plugin_commands
 
 
@@ -24,6 +26,10 @@ class _ExtensibleGroup(click.Group):
 @click.version_option(oarlock.__version__, prog_name="oarlock")
 def main() -> None:
     """Train a model, prune it to 2:4, and run it faster than dense."""
+
+
+main.add_command(bench)
+main.add_command(inspect)
 
 
 @main.command()

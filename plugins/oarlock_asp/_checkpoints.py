@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import oarlock
 from oarlock.extension import NMPattern, Spec, checked_entry, eager_mode, storage_of
-from oarlock_asp._masks import store_mask, stored_mask
+from oarlock_asp._masks import store, stored
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -21,10 +23,10 @@ class MissingMaskError(ValueError, AssertionError):
 
 
 class MaskState:
-    """`asp_mask`, and `asp_pattern`: how many are kept, of how many, along which axis."""
+    """`asp_mask`; `asp_pattern`: how many are kept, of how many, along which axis; SR-STE's `asp_hidden`."""
 
     def export(self, parameter: Tensor) -> dict[str, Tensor]:
-        mask = stored_mask(parameter)
+        mask = stored(parameter)
         if mask is None or mask.numpy().all():
             return {}
         pattern = storage_of(parameter).pattern
@@ -32,7 +34,8 @@ class MaskState:
             described = (
                 {"pattern": oarlock.to_tensor([pattern.keep, pattern.m, pattern.axis])} if pattern else {}
             )
-        return {"mask": mask, **described}
+        hidden = stored(parameter, "hidden")
+        return {"mask": mask, **described, **({} if hidden is None else {"hidden": hidden})}
 
     def restorer(self, parameter: Tensor, entries: Mapping[str, NDArray[Any]]) -> Callable[[], None]:
         if "mask" not in entries:
@@ -55,8 +58,16 @@ class MaskState:
                     f"nothing was loaded: the mask of {parameter.name} is not {pattern}, as it says"
                 )
 
+        hidden = None
+        if "hidden" in entries:
+            hidden = checked_entry(f"{parameter.name}.asp_hidden", entries["hidden"], parameter.spec)
+        elif stored(parameter, "hidden") is not None:
+            hidden = np.zeros(parameter.shape, parameter.dtype)
+
         def restore() -> None:
-            store_mask(parameter, mask)
+            if hidden is not None:
+                store(parameter, hidden, "hidden")
+            store(parameter, mask)
             storage_of(parameter).pattern = pattern
 
         return restore

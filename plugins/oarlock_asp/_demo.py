@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 import numpy as np
@@ -17,6 +15,7 @@ from rich.table import Table
 
 import oarlock
 from oarlock import nn, static
+from oarlock.commands import latencies
 from oarlock_asp._pruning import prune_model
 from oarlock_asp._training import decorate
 
@@ -31,7 +30,6 @@ _PIXELS, _WIDTH, _CLASSES = 64, 1024, 10
 _BATCH = 64
 _TRAINING_RATES = [1e-3] * 12 + [1e-4] * 4  # one for each epoch
 _FINE_TUNING_RATES = [3e-4] * 8 + [1e-4] * 4
-_TIMING_TURNS, _TURN_SECONDS = 15, 0.03
 
 
 class _Digits(NamedTuple):
@@ -129,19 +127,6 @@ def _save_and_reload(model: nn.Layer) -> _Saved:
         return _Saved(oarlock.jit.load(path), path.stat().st_size)
 
 
-def _latencies(models: Sequence[TranslatedLayer], images: NDArray[Any]) -> list[float]:
-    """Median seconds for a call. The models take turns, so that a busy moment affects them alike."""
-    times: list[list[float]] = [[] for _ in models]
-    for _ in range(_TIMING_TURNS):
-        for model, own in zip(models, times, strict=True):
-            model(images)
-            deadline = time.perf_counter() + _TURN_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                model(images)
-                own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
-
-
 def _comparison(dense: _Saved, sparse: _Saved, held_out: _Digits) -> Table:
     models = [dense.model, sparse.model]
     table = Table("", box=box.SIMPLE_HEAD)
@@ -160,7 +145,7 @@ def _comparison(dense: _Saved, sparse: _Saved, held_out: _Digits) -> Table:
     sizes = (f"{saved.file_bytes / 1e6:.2f} MB" for saved in (dense, sparse))
     table.add_row("file size", *sizes, f"{sparse.file_bytes / dense.file_bytes:.0%}")
     for rows in (1, 128):
-        slow, fast = _latencies(models, held_out.images[:rows])
+        slow, fast = latencies(models, [held_out.images[:rows]])
         table.add_row(
             f"latency, batch of {rows}",
             f"{slow * 1e3:.3f} ms",

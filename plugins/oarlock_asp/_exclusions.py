@@ -76,16 +76,20 @@ def reset_excluded_layers(main_program: Program | None = None) -> None:
 def without_excluded(weights: Sequence[Weight], model: Layer | Program) -> list[Weight]:
     """The weights that no exclusion of `model` matches."""
     patterns = _patterns(None) + (_patterns(model) if isinstance(model, Program) else [])
+    matched = matching(weights, patterns, "Call reset_excluded_layers(), and set this model's own")
+    return [weight for weight in weights if weight not in matched]
+
+
+def matching(weights: Sequence[Weight], patterns: Sequence[str], remedy: str) -> dict[Weight, str]:
+    """The weights that any pattern matches, each with such a pattern. Every pattern must match one."""
     for pattern in patterns:
         if not any(_matches(pattern, weight) for weight in weights):
-            nearest = difflib.get_close_matches(
-                pattern, [n for weight in weights for n in weight.names], cutoff=0
-            )
+            names = dict.fromkeys(name for weight in weights for name in weight.names)
             raise ValueError(
                 f"the exclusion {pattern!r} matches nothing in this model, whose nearest names are "
-                f"{nearest}; nothing was pruned. Call reset_excluded_layers(), and set this model's own"
+                f"{difflib.get_close_matches(pattern, names, cutoff=0)}; nothing was pruned. {remedy}"
             )
-    return [weight for weight in weights if not any(_matches(pattern, weight) for pattern in patterns)]
+    return {weight: pattern for weight in weights for pattern in patterns if _matches(pattern, weight)}
 
 
 def _matches(pattern: str, weight: Weight) -> bool:

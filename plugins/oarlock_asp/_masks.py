@@ -1,52 +1,81 @@
-"""Where masks live: on an eager parameter itself, and beside a Program's parameter in its scope."""
+"""Where masks live: on an eager parameter itself, and beside a Program's parameter in its scope.
+
+Under SR-STE, the values that a mask hides live in the same way.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension import create_state, eager_mode, is_symbolic
+from oarlock.extension import create_state, eager_mode, is_symbolic, storage_of
 from oarlock.static import default_startup_program, global_scope
 
 if TYPE_CHECKING:
-    from oarlock_asp._algorithms import Mask
+    from numpy.typing import NDArray
 
-_KEY = "asp.mask"
+    from oarlock.nn import Layer
 
+Kind = Literal["mask", "hidden"]
 
-def mask_name(parameter: Tensor) -> str:
-    return f"{parameter.name}.asp_mask"
-
-
-def stored_mask(parameter: Tensor) -> Tensor | None:
-    """The parameter's mask, with real values, if it has one."""
-    if not is_symbolic(parameter):
-        return parameter.annotations.get(_KEY)
-    variable = global_scope().find_var(mask_name(parameter))
-    return variable.get_tensor() if variable else None
+LOADED = "asp.loaded"  # marks a parameter that came pruned from a file
+_BITS = "asp.mask_bits"  # its mask until it is needed, since inference never needs it
 
 
-def store_mask(parameter: Tensor, mask: Mask) -> None:
-    """Set the mask. An existing one is set in place, since plans may be reading it."""
+def state_name(parameter: Tensor, kind: Kind = "mask") -> str:
+    return f"{parameter.name}.asp_{kind}"
+
+
+def stored(parameter: Tensor, kind: Kind = "mask") -> Tensor | None:
+    """The parameter's mask or hidden values, with real values, if it has them."""
+    if is_symbolic(parameter):
+        variable = global_scope().find_var(state_name(parameter, kind))
+        return variable.get_tensor() if variable else None
+    if (bits := parameter.annotations.pop(_BITS, None)) is not None:
+        store(parameter, np.unpackbits(bits, count=int(parameter.size)).reshape(parameter.shape).astype(bool))
+    return parameter.annotations.get(f"asp.{kind}")
+
+
+def store(parameter: Tensor, values: NDArray[Any], kind: Kind = "mask") -> None:
+    """An existing tensor is set in place, since plans may be reading it."""
     with eager_mode():
-        if (stored := stored_mask(parameter)) is not None:
-            stored.set_value(mask)
+        if (existing := stored(parameter, kind)) is not None:
+            existing.set_value(values)
         elif is_symbolic(parameter):
-            global_scope().set_var(mask_name(parameter), oarlock.to_tensor(mask))
+            global_scope().set_var(state_name(parameter, kind), oarlock.to_tensor(values))
         else:
-            parameter.annotations[_KEY] = tensor = oarlock.to_tensor(mask)
-            tensor.name = mask_name(parameter)
+            parameter.annotations[f"asp.{kind}"] = tensor = oarlock.to_tensor(values)
+            tensor.name = state_name(parameter, kind)
 
 
-def mask_for_recording(parameter: Tensor) -> Tensor:
-    """A mask for the program being recorded to read. It keeps everything until the weight is pruned."""
+def companions(parameter: Tensor) -> list[Tensor]:
+    """What is kept for each of its elements."""
+    return [one for one in (stored(parameter), stored(parameter, "hidden")) if one is not None]
+
+
+def for_recording(parameter: Tensor, kind: Kind = "mask") -> Tensor:
+    """A tensor for ops to read. Until the weight is pruned, a mask keeps everything and nothing is hidden."""
+    dtype, fill = (oarlock.bool, True) if kind == "mask" else (parameter.dtype, False)
     if is_symbolic(parameter):
         # A startup program that gives the weight new values also gives it a new mask. Any other must not.
         restarts = any(parameter is other for other in default_startup_program().all_parameters())
-        return create_state(mask_name(parameter), parameter.shape, "bool", True, in_startup=restarts)
-    if _KEY not in parameter.annotations:
-        with eager_mode():
-            store_mask(parameter, oarlock.ones_like(parameter, "bool").numpy())
-    mask: Tensor = parameter.annotations[_KEY]
-    return mask
+        return create_state(state_name(parameter, kind), parameter.shape, dtype, fill, in_startup=restarts)
+    if stored(parameter, kind) is None:
+        store(parameter, np.full(parameter.shape, fill, dtype), kind)
+    tensor: Tensor = parameter.annotations[f"asp.{kind}"]
+    return tensor
+
+
+def adopt_zeros(layer: Layer) -> None:
+    """Take the zeros of a loaded model's pruned weights as their masks."""
+    for parameter in layer.parameters():
+        if (pattern := storage_of(parameter).pattern) is not None:
+            kept = parameter.numpy() != 0
+            if not kept.any():  # a weight that starts as zeros must still be able to learn
+                np.moveaxis(kept, pattern.axis, 0)[
+                    np.arange(kept.shape[pattern.axis]) % pattern.m < pattern.keep
+                ] = True
+            parameter.annotations.update({_BITS: np.packbits(kept), LOADED: True})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock import hookimpl
 from oarlock_asp._checkpoints import MaskState
+from oarlock_asp._masks import adopt_zeros
 from oarlock_asp._pruning import require_patterns
 from oarlock_asp._training import hold_masks
 
@@ -26,9 +27,10 @@ def oarlock_namespaces() -> dict[str, str]:
 
 @hookimpl
 def oarlock_commands() -> list[click.Command]:
+    from oarlock_asp._command.options import prune
     from oarlock_asp._demo import demo
 
-    return [demo]
+    return [demo, prune]
 
 
 @hookimpl
@@ -47,3 +49,8 @@ def oarlock_save_pre(layer: Layer) -> Generator[None, object, object]:
     results = yield
     require_patterns(layer)
     return results
+
+
+@hookimpl
+def oarlock_load_post(layer: Layer) -> None:
+    adopt_zeros(layer)

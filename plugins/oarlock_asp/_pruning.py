@@ -7,20 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock.extension import NMPattern, is_float, storage_of
+from oarlock.extension import is_float, storage_of
 from oarlock.static import Program
-from oarlock_asp._algorithms import ALGORITHMS, Mask
+from oarlock_asp._algorithms import ALGORITHMS
+from oarlock_asp._calibration.methods import METHODS
 from oarlock_asp._exclusions import without_excluded
-from oarlock_asp._masks import mask_name, store_mask, stored_mask
-from oarlock_asp._supported import MaskAlgo
-from oarlock_asp._training import warn_of_undecorated
+from oarlock_asp._masks import state_name, store, stored
+from oarlock_asp._planning import Planned, Request, plan_pruning
+from oarlock_asp._training import KEEPS_HIDDEN, RECORDED_PATTERN, warn_of_undecorated
 from oarlock_asp._weights import Weight, weights_of
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
     from numpy.typing import ArrayLike, NDArray
 
     from oarlock import Tensor
     from oarlock.nn import Layer
+    from oarlock.static import InputSpec
 
 
 class UnknownAlgorithmError(ValueError, AssertionError):
@@ -35,6 +39,10 @@ def prune_model(
     with_mask: bool = True,
     *,
     keep: int | None = None,
+    calibration: Iterable[Any] | None = None,
+    mask_input: str | bool = True,
+    permute: bool = False,
+    input_spec: Sequence[InputSpec | Tensor] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """Zero `n` of every `m` neighbouring inputs in the weight of each product and Conv2D, in place.
 
@@ -42,38 +50,55 @@ def prune_model(
         model: A Layer, or a Program whose startup program has run in the current scope.
         n: The zeros in each group; 2 by default.
         m: The size of a group.
-        mask_algo: "mask_1d", or "mask_2d_greedy" or "mask_2d_best", whose pattern holds along both axes.
+        mask_algo: By magnitude: "mask_1d", or "mask_2d_greedy" or "mask_2d_best", whose pattern holds along
+            both axes. With `calibration`: "wanda", or "sparsegpt", which also updates the kept weights.
         with_mask: Whether decorated optimizers keep these zeros.
         keep: In place of `n`, the weights that each group keeps.
+        calibration: Batches of sample inputs, read once. Each is an array, a tuple of the arguments of
+            `forward`, or a dict by name, as a Program needs.
+        mask_input: The input that marks padding, which the statistics leave out. `True` looks for one.
+        permute: Whether to reorder channels first, which keeps more magnitude and the same function.
+        input_spec: What to trace a Layer with for `permute`, if its first layer does not tell.
 
     Returns:
         The masks by parameter name, in their weight's dtype.
     """
     weights = without_excluded(weights_of(model), model)
     kept = _kept_in_group(n, keep, m)
-    if mask_algo not in ALGORITHMS:
-        raise UnknownAlgorithmError(f"there is no mask_algo {mask_algo!r}; choose from {list(ALGORITHMS)}")
+    if mask_algo not in (known := [*ALGORITHMS, *METHODS]):
+        raise UnknownAlgorithmError(f"there is no mask_algo {mask_algo!r}; choose from {known}")
+    if mask_algo in METHODS and calibration is None:
+        raise ValueError(f"mask_algo={mask_algo!r} needs sample inputs; pass calibration=batches")
+    if mask_algo not in METHODS and (calibration is not None or isinstance(mask_input, str)):
+        raise ValueError(
+            f"mask_algo={mask_algo!r} uses no sample inputs; leave them out, or choose from {list(METHODS)}"
+        )
+    if isinstance(model, Program):
+        _require_recorded_pattern(model, weights, kept, m)
 
     # Every mask is found before any weight changes, so that an error leaves the model as it was.
-    planned = [
-        (weight.parameter, *_plan(weight, kept, m, mask_algo)) for weight in weights if _is_prunable(weight)
-    ]
+    request = Request(kept, int(m), mask_algo, calibration, mask_input, bool(permute), input_spec)
+    planned = plan_pruning(model, [weight for weight in weights if _is_prunable(weight)], request)
     if not planned:
         warnings.warn("prune_model found no weight to prune, so the model is unchanged", stacklevel=2)
     if with_mask and isinstance(model, Program):
-        _warn_if_updated_without_masks(
-            model, [parameter for parameter, _, mask, _ in planned if not mask.all()]
-        )
+        _warn_if_updated_without_masks(model, [one.weight.parameter for one in planned if not one.mask.all()])
+    for one in planned:
+        carry_out(one, with_mask)
+    return {one.weight.parameter.name: one.mask.astype(one.weight.parameter.dtype) for one in planned}
 
-    for parameter, pattern, mask, changed in planned:
-        values = parameter.numpy() if changed is None else changed
-        parameter.set_value(np.where(mask, values, np.zeros((), values.dtype)))
-        storage_of(parameter).pattern = pattern
-        if with_mask:
-            store_mask(parameter, mask)
-        else:
-            _release(parameter)
-    return {parameter.name: mask.astype(parameter.dtype) for parameter, _, mask, _ in planned}
+
+def carry_out(planned: Planned, with_mask: bool) -> None:
+    parameter, mask = planned.weight.parameter, planned.mask
+    before, zero = parameter.numpy(), np.zeros((), parameter.dtype)
+    parameter.set_value(np.where(mask, before if planned.values is None else planned.values, zero))
+    storage_of(parameter).pattern = planned.pattern
+    if not with_mask:
+        _release(parameter)
+        return
+    store(parameter, mask)
+    if KEEPS_HIDDEN in parameter.annotations or stored(parameter, "hidden") is not None:
+        store(parameter, np.where(mask, zero, before), "hidden")
 
 
 def remove_masks(model: Layer | Program) -> None:
@@ -127,52 +152,26 @@ def _is_prunable(weight: Weight) -> bool:
     return weight.axis is not None
 
 
-def _plan(
-    weight: Weight, keep: int, m: int, mask_algo: str
-) -> tuple[NMPattern | None, Mask, NDArray[Any] | None]:
-    """The pattern and the mask, and the new values if they are more than the old ones under that mask."""
-    assert weight.axis is not None
-    pattern = NMPattern(keep, int(m), weight.axis)
-    values = weight.parameter.numpy()
-    if weight.function is not None:
-        results = weight.function(values, m, m - keep, MaskAlgo[mask_algo.upper()], weight.parameter.name)
-        if not isinstance(results, tuple | list) or [np.shape(one) for one in results] != [values.shape] * 2:
-            raise ValueError(
-                f"nothing was pruned: the pruning_func for {weight.names[-1]} must return the pruned weight "
-                f"and its mask, both of shape {list(values.shape)}"
-            )
-        mask = np.asarray(results[1]) != 0
-        return (
-            None if pattern.violations(mask) else pattern,
-            mask,
-            np.asarray(results[0]).astype(values.dtype),
-        )
-    if values.shape[weight.axis] < m or not values.size:
-        warnings.warn(
-            f"{weight.names[-1]} stays dense: its shape {list(values.shape)} holds no group of {m} inputs",
-            stacklevel=4,
-        )
-        return None, np.ones(values.shape, bool), None
-    scores = np.abs(np.moveaxis(values, weight.axis, 0)).astype(np.promote_types(values.dtype, "float32"))
-    if not np.isfinite(scores).all():
-        raise ValueError(
-            f"{weight.names[-1]} holds NaN or infinity, so nothing was pruned; retrain or reload it"
-        )
-    # A convolution has a matrix of inputs by outputs for each position in its window.
-    matrices = np.moveaxis(scores.reshape(*scores.shape[:2], -1), 2, 0)
-    mask = np.stack([ALGORITHMS[mask_algo](matrix, keep, int(m)) for matrix in matrices], axis=2)
-    return pattern, np.ascontiguousarray(np.moveaxis(mask.reshape(scores.shape), 0, weight.axis)), None
-
-
 def _release(parameter: Tensor) -> None:
-    if stored_mask(parameter) is not None:
-        store_mask(parameter, np.ones(parameter.shape, bool))
+    if stored(parameter) is not None:
+        store(parameter, np.ones(parameter.shape, bool))
+    if stored(parameter, "hidden") is not None:
+        store(parameter, np.zeros(parameter.shape, parameter.dtype), "hidden")
+
+
+def _require_recorded_pattern(program: Program, weights: Sequence[Weight], keep: int, m: int) -> None:
+    read = {value.name for node in program.nodes for value in node.inputs}
+    if (keep, m) != RECORDED_PATTERN and any(state_name(one.parameter, "hidden") in read for one in weights):
+        raise ValueError(
+            f"this Program has recorded SR-STE for 2:4, so nothing was pruned to {keep}:{m}; for that, "
+            "build the model as a Layer, and prune it before recording"
+        )
 
 
 def _warn_if_updated_without_masks(program: Program, parameters: list[Any]) -> None:
     updated = {node.assigned.name for node in program.nodes if node.assigned}
     read = {value.name for node in program.nodes for value in node.inputs}
     for parameter in parameters:
-        if parameter.name in updated and mask_name(parameter) not in read:
+        if parameter.name in updated and state_name(parameter) not in read:
             warn_of_undecorated(parameter.name)
             return

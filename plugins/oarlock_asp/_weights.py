@@ -13,7 +13,7 @@ from oarlock.static import Program
 from oarlock_asp._supported import PruningFunction, support_for
 
 if TYPE_CHECKING:
-    from oarlock.extension import Value
+    from oarlock.extension import Node, Value
 
 
 @attrs.frozen(eq=False)
@@ -24,6 +24,7 @@ class Weight:
         axis: That of its inputs, if it is to be pruned.
         function: What prunes it, if not the chosen algorithm.
         reason: Why it stays dense, where that may come as a surprise.
+        is_table: Whether it is an embedding's.
     """
 
     parameter: Parameter
@@ -31,6 +32,15 @@ class Weight:
     axis: int | None = None
     function: PruningFunction | None = None
     reason: str | None = None
+    is_table: bool = False
+
+
+def _is_look_up(node: Node) -> bool:
+    """An embedding, or the gathering of a matrix's rows that ONNX has for one."""
+    if node.op.name not in ("embedding", "gather") or node.role != "forward":
+        return False
+    table = node.inputs[0]
+    return table.kind == "state" and len(table.spec.shape) == 2 and node.attributes.get("axis", 0) == 0
 
 
 @attrs.define
@@ -46,7 +56,7 @@ class _Uses:
                 casts[node.outputs[0]] = node.inputs[0]
             elif node.role == "forward" and (use := product_weight(node) or convolution_weight(node)):
                 self.axes.setdefault(program.var(use[0].name), use[1])
-            elif node.op.name == "embedding" and node.inputs[0].kind == "state":
+            elif _is_look_up(node):
                 self.tables.add(program.var(node.inputs[0].name))
 
     def add_layer(self, layer: nn.Layer) -> None:
@@ -64,7 +74,8 @@ class _Uses:
                 parameter, names, int(parameter.ndim > 2) if axis is None else axis, support.function
             )
         if parameter in self.tables:
-            return Weight(parameter, names, reason=None if axis is None else "it is tied to an embedding")
+            reason = None if axis is None else "it is tied to an embedding"
+            return Weight(parameter, names, reason=reason, is_table=True)
         if axis is None and parameter.ndim > 1:
             reason = "no Linear, Conv2D or recorded matmul is known to use it (see add_supported_layer)"
             return Weight(parameter, names, reason=reason)

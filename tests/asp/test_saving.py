@@ -101,3 +101,39 @@ def test_a_packed_model_runs_with_plugins_disabled(path, disabled, kernel):
     total, used = python(code, OARLOCK_DISABLE=disabled, PYTHONWARNINGS="error").stdout.split(maxsplit=1)
     assert float(total) == pytest.approx(layer.weight.numpy().sum(), abs=1e-4)
     assert used.startswith(kernel)
+
+
+@pytest.mark.parametrize("decorated", [True, False])
+@pytest.mark.parametrize("traced", [True, False])
+def test_a_loaded_model_fine_tunes_with_its_masks_held(path, decorated, traced):
+    model = mlp(8, 16, 4)
+    asp.prune_model(model)
+    oarlock.jit.save(model, path, [InputSpec([None, 8])])
+    loaded = oarlock.jit.load(path).train()
+    optimizer = oarlock.optimizer.Adam(0.1, parameters=loaded.parameters())
+
+    def step(x):
+        loaded(x).square().mean().backward()
+        (asp.decorate(optimizer) if decorated else optimizer).step()
+
+    step = oarlock.jit.to_static(step) if traced else step
+    for _ in range(3):
+        step(oarlock.randn([32, 8]))
+    before, after = model[0].weight.numpy(), loaded.parameters()[0].numpy()
+    assert ((after != 0) == (before != 0)).all()
+    assert (after != before).mean() > 0.4
+    oarlock.jit.save(loaded, path)
+
+    asp.remove_masks(loaded)
+    step(oarlock.randn([32, 8]))
+    assert asp.calculate_density(loaded.parameters()[0]) > 0.9
+
+
+def test_a_loaded_weight_of_zeros_still_learns(path):
+    layer = oarlock.nn.Linear(8, 4, weight_attr=oarlock.nn.initializer.Constant(0))
+    asp.prune_model(layer)
+    oarlock.jit.save(layer, path, [InputSpec([None, 8])])
+    loaded = oarlock.jit.load(path).train()
+    loaded(oarlock.ones([1, 8])).sum().backward()
+    oarlock.optimizer.SGD(parameters=loaded.parameters()).step()
+    assert asp.calculate_density(loaded.parameters()[0]) == 0.5

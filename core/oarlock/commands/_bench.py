@@ -1,0 +1,116 @@
+"""`oarlock bench`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from oarlock.commands._models import format_of
+from oarlock.commands._output import plain_errors, print_table
+from oarlock.commands._samples import USUAL_LENGTH, describe_inputs, made_up_inputs, read_samples
+from oarlock.commands._timing import latencies
+from oarlock.extension import Dim
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock.static import InputSpec
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
+    pairs = [one.rpartition("=")[::2] for one in given]
+    if not all(name and size.isdecimal() for name, size in pairs):
+        raise click.BadParameter("write a free size's name and a number, as in sequence=64")
+    return {name: int(size) for name, size in pairs}
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=_FILE)
+@click.option(
+    "--batch",
+    "batches",
+    multiple=True,
+    type=click.IntRange(1),
+    help="Samples in a call; repeatable.  [default: 1 and 8]",
+)
+@click.option(
+    "--size",
+    "sizes",
+    multiple=True,
+    callback=_sizes,
+    metavar="NAME=N",
+    help=f"Another free size.  [default: {USUAL_LENGTH}]",
+)
+@click.option("--samples", type=_FILE, help="An .npz file with real inputs, in place of made-up ones.")
+@click.option(
+    "--seconds", default=1.0, show_default=True, type=click.FloatRange(0, 3600), help="Spent on each figure."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+def bench(
+    files: Sequence[Path],
+    batches: Sequence[int],
+    sizes: dict[str, int],
+    samples: Path | None,
+    seconds: float,
+    as_json: bool,
+) -> None:
+    """Time a model, or several that take the same inputs."""
+    if samples and sizes:
+        raise click.UsageError("--samples has its own sizes; leave out --size")
+    rows = []
+    with plain_errors():
+        models = [format_of(file).load(file) for file in files]
+        specs = models[0].input_spec
+        for inputs in _cases(specs, batches, sizes, samples):
+            try:
+                times = latencies(models, inputs, seconds)
+            except (IndexError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"{error}\nThe inputs were for {describe_inputs(specs)}; choose others with --size or "
+                    "--samples"
+                ) from error
+            shapes = {spec.name: list(array.shape) for spec, array in zip(specs, inputs, strict=True)}
+            rows += [
+                {"file": str(file), "inputs": shapes, "seconds": time, "speedup": times[0] / time}
+                for file, time in zip(files, times, strict=True)
+            ]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+        return
+    cells = [
+        (row["file"], _shapes(row["inputs"]), f"{row['seconds'] * 1e3:.3f} ms", f"{row['speedup']:.2f}x")  # type: ignore[operator]
+        for row in rows
+    ]
+    count = 4 if len(files) > 1 else 3
+    print_table(
+        ["model", "inputs", ">median latency", ">speed against the first"][:count],
+        [row[:count] for row in cells],
+    )
+
+
+def _shapes(inputs: Any) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in inputs.items())
+
+
+def _cases(
+    specs: Sequence[InputSpec], batches: Sequence[int], sizes: dict[str, int], samples: Path | None
+) -> list[list[NDArray[Any]]]:
+    first = specs[0].shape[0] if specs and specs[0].shape else 1
+    given = sizes.get(str(first.name)) if isinstance(first, Dim) else first
+    if isinstance(given, int) and set(batches) - {given}:
+        raise ValueError(
+            f"the first axis is fixed at {given}, so leave out --batch; the model takes "
+            f"{describe_inputs(specs)}"
+        )
+    counts = [given] if isinstance(given, int) else batches or (1, 8)
+    if samples is None:
+        return [made_up_inputs(specs, count, sizes) for count in counts]
+    arrays = read_samples(samples, specs)
+    return [[array.take(range(count), axis=0, mode="wrap") for array in arrays] for count in counts]

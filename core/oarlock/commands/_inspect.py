@@ -1,0 +1,95 @@
+"""`oarlock inspect`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from oarlock.commands._models import format_of, weight_kernels
+from oarlock.commands._output import plain_errors, print_table, printable
+from oarlock.extension import Dim, convolution_weight, find_pattern, product_weight, storage_of
+
+if TYPE_CHECKING:
+    from oarlock.extension import Spec
+    from oarlock.jit import TranslatedLayer
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--plan", is_flag=True, help="Also show each step that runs, with its kernel.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+def inspect(file: Path, plan: bool, as_json: bool) -> None:
+    """Describe a model: its inputs, outputs, ops and weights."""
+    with plain_errors():
+        model = format_of(file).load(file)
+        facts = {"file": str(file), "bytes": format_of(file).stored_bytes(file), **_facts(model)}
+        facts |= {"plan": str(model.plan())} if plan else {}
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    pruned = sum(weight["pattern"] is not None for weight in facts["weights"])
+    click.echo(
+        f"{printable(file)}: {facts['bytes']:,} bytes, {facts['parameters']:,} parameters; "
+        f"{pruned} of {len(facts['weights'])} weights are pruned\n"
+    )
+    ends = [
+        (side[:-1], one["name"], one["dtype"], _listed(one["shape"]))
+        for side in ("inputs", "outputs")
+        for one in facts[side]
+    ]
+    print_table(["", "name", "dtype", "shape"], ends)
+    print_table(
+        ["weight", "shape", "dtype", "keep", ">density", "kernel"],
+        [
+            (
+                one["name"],
+                one["shape"],
+                one["dtype"],
+                one["pattern"] or "dense",
+                f"{one['density']:.0%}",
+                one["kernel"] or "",
+            )
+            for one in facts["weights"]
+        ],
+    )
+    click.echo(printable("ops: " + ", ".join(f"{count} {op}" for op, count in facts["ops"].items())))
+    if plan:
+        click.echo(printable(f"\n{facts['plan']}"))
+
+
+def _listed(shape: list[Any]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _end(name: str, spec: Spec) -> dict[str, Any]:
+    shape = [str(size) if isinstance(size, Dim) else size for size in spec.shape]
+    return {"name": name, "dtype": spec.dtype.name, "shape": shape}
+
+
+def _facts(model: TranslatedLayer) -> dict[str, Any]:
+    program, kernels = model.program(), weight_kernels(model)
+    uses = (product_weight(node) or convolution_weight(node) for node in program.nodes)
+    axes = {program.var(use[0].name): use[1] for use in uses if use}
+    weights = []
+    for path, weight in model.named_parameters():
+        if weight.ndim > 1:
+            storage = storage_of(weight)
+            pattern = storage.pattern or (find_pattern(storage, axes[weight]) if weight in axes else None)
+            density = np.count_nonzero(weight.numpy()) / max(int(weight.size), 1)
+            found = {"pattern": pattern and str(pattern), "density": density, "kernel": kernels.get(weight)}
+            weights.append(_end(path, weight.spec) | found)
+    return {
+        "parameters": sum(int(parameter.size) for parameter in model.parameters()),
+        "inputs": [_end(str(spec.name), program.var(str(spec.name)).spec) for spec in model.input_spec],
+        "outputs": [
+            _end(name, value.spec)
+            for name, value in zip(model.output_names, model.output_values(), strict=True)
+        ],
+        "ops": dict(Counter(node.op.name for node in program.nodes).most_common()),
+        "weights": weights,
+    }

@@ -1,0 +1,39 @@
+"""Model files of any known format, and what runs their weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock import Tensor, jit
+from oarlock.extension import convolution_weight, model_format_for, product_weight
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from oarlock_hookspecs import ModelFormat
+
+
+class _OwnFormat:
+    def load(self, path: Path) -> jit.TranslatedLayer:
+        return jit.load(path)
+
+    def save(self, layer: jit.TranslatedLayer, path: Path) -> None:
+        jit.save(layer, path)
+
+    def stored_bytes(self, path: Path) -> int:
+        return path.stat().st_size
+
+
+def format_of(path: Path) -> ModelFormat:
+    """What loads and saves such a file, by its extension."""
+    return _OwnFormat() if path.suffix == ".oarlock" else model_format_for(path.suffix)
+
+
+def weight_kernels(model: jit.TranslatedLayer) -> dict[Tensor, str]:
+    """For each weight of a product or a convolution, the kernels that the model's plan has for it."""
+    kernels: dict[Tensor, dict[str, None]] = {}
+    for step in model.plan().steps():
+        for node in step.nodes:
+            if use := product_weight(node) or convolution_weight(node):
+                kernels.setdefault(model.program().var(use[0].name), {})[step.kernel] = None
+    return {weight: ", ".join(names) for weight, names in kernels.items()}

@@ -1,0 +1,116 @@
+"""The methods that choose a weight's mask from its inputs. Each works on one `[inputs, outputs]` matrix.
+
+Wanda: Sun, Liu, Bair and Kolter, "A Simple and Effective Pruning Approach for Large Language Models", 2023.
+SparseGPT: Frantar and Alistarh, "Massive Language Models Can Be Accurately Pruned in One-Shot", 2023.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from oarlock_asp._algorithms import Mask, mask_1d
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from oarlock_asp._calibration.statistics import Floats
+
+_DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper; holds weights near their trained values
+_BLOCK_GROUPS = 32  # whose errors reach the later inputs in one product
+_REFIT_STEPS = 16
+
+
+class Solution(NamedTuple):
+    mask: Mask
+    values: Floats
+    target: Floats  # the dense weight that `values` stands in for
+
+
+def wanda(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) -> Solution:
+    """Score each weight by its magnitude times the norm of its input."""
+    norms = np.sqrt(np.diag(gram))
+    # Among inputs that the samples never use, magnitude still decides.
+    mask = mask_1d(np.abs(weight) * np.maximum(norms, 1e-9 * norms.max() or 1)[:, None], keep, m)
+    return Solution(mask, np.where(mask, weight, 0), weight)
+
+
+def sparsegpt(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) -> Solution:
+    """Prune group after group, each time moving the remaining weights to make up for the loss.
+
+    The aim is the dense model's results, so a layer also makes up for the layers before it.
+    """
+    hessian = gram.copy()
+    diagonal = np.diag(gram)
+    np.fill_diagonal(hessian, diagonal + (_DAMPING * diagonal.mean() or 1))
+    target = weight + np.linalg.solve(hessian, drift).astype(np.float32) if drift.any() else weight
+
+    # The groups with the strongest inputs go first, while most weights are still free to help.
+    groups = np.argsort(-diagonal.reshape(-1, m).sum(axis=1), kind="stable")
+    order = (groups[:, None] * m + np.arange(m)).reshape(-1)
+    scale = np.sqrt(np.diag(hessian))[order]
+    unit = hessian[np.ix_(order, order)]
+    unit /= scale
+    unit /= scale[:, None]
+    scaled = (target[order] * scale[:, None]).astype(np.float32)
+    mask, values = _prune_in_order(scaled, unit, keep, m)
+    values = _refitted(values, mask, scaled, unit.astype(np.float32)) / scale[:, None].astype(np.float32)
+    back = np.argsort(order)
+    return Solution(mask[back], values[back], target)
+
+
+def _prune_in_order(target: Floats, hessian: Floats, keep: int, m: int) -> tuple[Mask, Floats]:
+    """With H = RRᵀ for an upper triangular R, the paper's factor of H⁻¹ is R⁻¹, so no inverse is needed."""
+    factor = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].astype(np.float32, order="C")
+    mask, errors = np.empty(target.shape, bool), np.empty_like(target)
+    for top in range(0, len(target), _BLOCK_GROUPS * m):
+        block = slice(top, top + _BLOCK_GROUPS * m)
+        owed = factor[:top, block].T @ errors[:top]
+        for start in range(top, min(block.stop, len(target)), m):
+            group = slice(start, start + m)
+            inverse = np.linalg.inv(factor[group, group])
+            own = owed[start - top : start - top + m] + factor[top:start, group].T @ errors[top:start]
+            mask[group], values = _prune_group(target[group] + inverse.T @ own, inverse.T @ inverse, keep)
+            errors[group] = target[group] - values
+    return mask, np.where(mask, target - errors, 0)
+
+
+def _prune_group(weights: Floats, inverse_hessian: Floats, keep: int) -> tuple[Mask, Floats]:
+    """For each output, remove the weight that costs least once the others have adapted, and again."""
+    m, outputs = weights.shape
+    each, kept = np.arange(outputs), np.ones(weights.shape, bool)
+    inverse = np.repeat(inverse_hessian[:, :, None], outputs, axis=2)
+    for _ in range(m - keep):
+        diagonal = np.einsum("iio->io", inverse)
+        chosen = np.divide(weights**2, diagonal, out=np.full_like(weights, np.inf), where=kept).argmin(axis=0)
+        column = inverse[:, chosen, each]
+        share = column / diagonal[chosen, each]
+        weights = weights - share * weights[chosen, each]
+        inverse = inverse - share[:, None] * column
+        kept[chosen, each] = False
+    return kept, np.where(kept, weights, 0)
+
+
+def _refitted(values: Floats, mask: Mask, target: Floats, hessian: Floats) -> Floats:
+    """Conjugate gradients on the kept weights, since the early groups never adapted to the later ones."""
+
+    def ratio(above: Floats, below: Floats) -> Floats:
+        result: Floats = np.divide(above, below, out=np.zeros_like(above), where=below > 0)
+        return result
+
+    direction = residual = mask * (hessian @ (target - values))
+    size = (residual**2).sum(axis=0)
+    for _ in range(_REFIT_STEPS):
+        curved = mask * (hessian @ direction)
+        step = ratio(size, (direction * curved).sum(axis=0))
+        values, residual = values + step * direction, residual - step * curved
+        size, previous = (residual**2).sum(axis=0), size
+        direction = residual + ratio(size, previous) * direction
+    return values
+
+
+METHODS: dict[str, Callable[[Floats, Floats, Floats, int, int], Solution]] = {
+    "wanda": wanda,
+    "sparsegpt": sparsegpt,
+}

@@ -1,0 +1,72 @@
+"""How close the pruned model's outputs are to the dense model's."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from oarlock.extension import is_float
+from oarlock_asp._command.outcome import Agreement
+from oarlock_asp._command.samples import Batcher, count_of, outputs_of, real_part
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock.jit import TranslatedLayer
+    from oarlock_asp._command.samples import Arrays
+
+
+@attrs.define
+class _Tally:
+    squares: list[tuple[float, float]] = attrs.field(factory=list)  # of each sample's difference, and itself
+    same: int = 0
+    choices: int = 0
+
+    def add(self, dense: NDArray[Any], pruned: NDArray[Any]) -> None:
+        if dense.shape != pruned.shape:  # its size depends on the data
+            self.squares.append((math.nan, math.nan))
+        elif not is_float(dense.dtype):
+            self._count(dense == pruned)
+        else:
+            finite = np.isfinite(dense)  # a model may mask a score with -inf
+            wanted, got = (np.where(finite, one, 0).astype(np.float32, copy=False) for one in (dense, pruned))
+            self.squares.append((_sum_of_squares(got - wanted), _sum_of_squares(wanted)))
+            if dense.ndim in (1, 2) and dense.shape[-1] > 1:
+                self._count(dense.argmax(-1) == pruned.argmax(-1))
+
+    def _count(self, agrees: NDArray[np.bool_]) -> None:
+        self.same += int(np.sum(agrees))
+        self.choices += np.size(agrees)
+
+    def agreement(self, output: str) -> Agreement:
+        each = [error for pair in self.squares if (error := _relative(*pair)) is not None]
+        whole = _relative(*map(sum, zip(*self.squares, strict=True))) if self.squares else None
+        return Agreement(output, whole, self.same / self.choices if self.choices else None, each)
+
+
+def _sum_of_squares(array: NDArray[Any]) -> float:
+    return float(np.square(array).sum(dtype=np.float64))
+
+
+def _relative(lost: float, whole: float) -> float | None:
+    return math.sqrt(lost / whole) if 0 < whole < math.inf and math.isfinite(lost) else None
+
+
+def measure_agreement(
+    dense: TranslatedLayer, pruned: TranslatedLayer, batcher: Batcher, samples: Arrays
+) -> list[Agreement]:
+    tallies = {name: _Tally() for name in dense.output_names}
+    for batch in batcher.batches(samples):
+        real = batcher.mask.real(batch) if batcher.mask else None
+        for tally, *pair in zip(
+            tallies.values(), outputs_of(dense, batch), outputs_of(pruned, batch), strict=True
+        ):
+            by_sample = all(result.shape[:1] == (count_of(batch),) for result in pair)
+            for sample in range(count_of(batch)) if by_sample else [None]:
+                tally.add(
+                    *(np.asarray(one if sample is None else real_part(one, real, sample)) for one in pair)
+                )
+    return [tally.agreement(name) for name, tally in tallies.items()]

@@ -1,0 +1,176 @@
+"""The command's work: prune, write, load what was written, and compare it with the original."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from oarlock.commands import format_of, latencies, made_up_inputs, read_samples, weight_kernels
+from oarlock.extension import storage_of
+from oarlock_asp._calibration.padding import find_mask_input
+from oarlock_asp._command.agreement import measure_agreement
+from oarlock_asp._command.outcome import Latency, Outcome, WeightRow
+from oarlock_asp._command.samples import Batcher, count_of, outputs_of
+from oarlock_asp._command.selection import reasons_to_skip
+from oarlock_asp._planning import Planned, Request, plan_pruning
+from oarlock_asp._pruning import carry_out
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from pathlib import Path
+
+    from oarlock.jit import TranslatedLayer
+    from oarlock_asp._command.progress import Reporter
+    from oarlock_asp._command.samples import Arrays
+
+_TIMED_BATCHES = (1, 8)
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """The options."""
+
+    model: Path
+    output: Path
+    calibration: Path | None
+    held_out: Path | None
+    pattern: tuple[int, int]
+    algorithm: str
+    exclude: Sequence[str]
+    prune_output_layer: bool
+    prune_embedding_copies: bool
+    permute: bool
+    mask_input: str | bool
+
+
+@attrs.frozen
+class _Samples:
+    batcher: Batcher
+    calibration: Arrays | None
+    held_out: Arrays
+
+
+def run(job: Job, progress: Reporter) -> Outcome:
+    start = time.perf_counter()
+    progress("loading", 0, 1)
+    dense = format_of(job.model).load(job.model)
+    samples = _read_samples(job, dense)
+    rows = _prune_and_write(job, samples, progress)
+    pruned = format_of(job.output).load(job.output)
+    kernels = weight_kernels(pruned)
+    by_name = {path: kernels.get(tensor) for path, tensor in pruned.state_dict().items()}
+
+    progress("comparing", 0, 1)
+    agreement = measure_agreement(dense, pruned, samples.batcher, samples.held_out) if samples else []
+    progress("timing", 0, 1)
+    return Outcome(
+        model=str(job.model),
+        output=str(job.output),
+        keep="{}:{}".format(*job.pattern),
+        mask_algo=job.algorithm,
+        permuted=job.permute,
+        mask_input=samples.batcher.mask.name if samples and samples.batcher.mask else None,
+        calibration_samples=count_of(samples.calibration) if samples and samples.calibration else 0,
+        held_out_samples=count_of(samples.held_out) if samples else 0,
+        weights=[attrs.evolve(row, kernel=by_name.get(row.name)) for row in rows],
+        bytes_before=format_of(job.model).stored_bytes(job.model),
+        bytes_after=format_of(job.output).stored_bytes(job.output),
+        latency=_latency(dense, pruned, samples),
+        agreement=agreement,
+        seconds=time.perf_counter() - start,
+    )
+
+
+def _read_samples(job: Job, model: TranslatedLayer) -> _Samples | None:
+    names = [str(spec.name) for spec in model.input_spec]
+    given = [
+        dict(zip(names, read_samples(path, model.input_spec), strict=True))
+        for path in (job.calibration, job.held_out)
+        if path is not None
+    ]
+    if not given:
+        return None
+    try:
+        batcher = Batcher(model, given[0], find_mask_input(given, job.mask_input))
+        given = [batcher.usable(one) for one in given]
+        for one in given:  # the longest samples, so that what does not fit is found now
+            *_, last = batcher.batches(one)
+            outputs_of(model, last)
+    except (IndexError, ValueError) as error:
+        error.add_note("Nothing was pruned, since the samples do not suit the model. See also --mask-input")
+        raise
+    if job.held_out is None:
+        return _Samples(batcher, *batcher.split(given[0]))
+    return _Samples(batcher, given[0] if job.calibration else None, given[-1])
+
+
+def _prune_and_write(job: Job, samples: _Samples | None, progress: Reporter) -> list[WeightRow]:
+    model = format_of(job.model).load(job.model)
+    reasons = reasons_to_skip(model, job)
+    chosen = [weight for weight, reason in reasons.items() if reason is None]
+    if not chosen:
+        listed = "".join(f"\n  {weight.names[-1]}: {reason}" for weight, reason in reasons.items())
+        raise ValueError(
+            f"nothing was pruned, so nothing was written{':' + listed if listed else '; it has no weights'}"
+        )
+    request = Request(*job.pattern, job.algorithm, permute=job.permute)
+    if samples and samples.calibration:
+        mask_input = samples.batcher.mask or False
+        request = attrs.evolve(
+            request, calibration=samples.batcher.batches(samples.calibration), mask_input=mask_input
+        )
+
+    errors = {}
+
+    def note(planned: Planned) -> None:
+        errors[planned.weight] = _weight_error(planned) if planned.error is None else planned.error
+        progress("pruning", len(errors), len(chosen))
+
+    progress("pruning", 0, len(chosen))
+    plans = {planned.weight: planned for planned in plan_pruning(model, chosen, request, note)}
+    for planned in plans.values():
+        carry_out(planned, with_mask=False)
+    progress("writing", 0, 1)
+    format_of(job.output).save(model, job.output)
+    paths = {tensor: path for path, tensor in model.named_parameters()}
+    return [
+        WeightRow(
+            paths[weight.parameter],
+            list(weight.parameter.shape),
+            str(pattern) if (pattern := storage_of(weight.parameter).pattern) else None,
+            errors.get(weight),
+            None,
+            reason,
+        )
+        for weight, reason in reasons.items()
+    ]
+
+
+def _weight_error(planned: Planned) -> float:
+    values = planned.weight.parameter.numpy().astype(np.float64)
+    return float(np.linalg.norm(values[~planned.mask]) / (np.linalg.norm(values) or 1))
+
+
+def _latency(dense: TranslatedLayer, pruned: TranslatedLayer, samples: _Samples | None) -> list[Latency]:
+    names = [str(spec.name) for spec in dense.input_spec]
+    results: dict[str, Latency] = {}
+    for count in _TIMED_BATCHES:
+        if samples:
+            inputs = list(
+                samples.batcher.typical(samples.held_out, samples.batcher.fixed_size or count).values()
+            )
+        else:
+            inputs = made_up_inputs(dense.input_spec, count, {})
+        shapes = {name: list(array.shape) for name, array in zip(names, inputs, strict=True)}
+        try:
+            if str(shapes) not in results:
+                results[str(shapes)] = Latency(shapes, *latencies([dense, pruned], inputs))
+        except (IndexError, ValueError) as error:
+            warnings.warn(
+                f"latency was not measured on {shapes} ({error}); see `oarlock bench`", stacklevel=2
+            )
+    return list(results.values())

@@ -1,0 +1,56 @@
+"""What the command found. As JSON, this is what `--json` prints."""
+
+from __future__ import annotations
+
+import attrs
+
+
+@attrs.frozen
+class WeightRow:
+    """`error` is relative: of the layer's results on the calibration samples, or else of the weight."""
+
+    name: str
+    shape: list[int]
+    pattern: str | None
+    error: float | None
+    kernel: str | None
+    skipped: str | None
+
+
+@attrs.frozen
+class Latency:
+    inputs: dict[str, list[int]]
+    seconds_before: float
+    seconds_after: float
+
+
+@attrs.frozen
+class Agreement:
+    """For one output, on held-out samples. A figure is `None` where it has no meaning, or is not finite.
+
+    Attributes:
+        same_top_choice: The share of rows with their largest element in the same place, or of equal ints.
+    """
+
+    output: str
+    relative_error: float | None
+    same_top_choice: float | None
+    sample_errors: list[float]
+
+
+@attrs.frozen
+class Outcome:
+    model: str
+    output: str
+    keep: str
+    mask_algo: str
+    permuted: bool
+    mask_input: str | None
+    calibration_samples: int
+    held_out_samples: int
+    weights: list[WeightRow]
+    bytes_before: int
+    bytes_after: int
+    latency: list[Latency]
+    agreement: list[Agreement]
+    seconds: float

@@ -1,0 +1,74 @@
+"""Which weights the command leaves dense, and why."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from oarlock.extension import convolution_weight, product_weight
+from oarlock_asp._exclusions import matching
+from oarlock_asp._planning import holds_a_group
+from oarlock_asp._weights import weights_of
+
+if TYPE_CHECKING:
+    from oarlock import Tensor
+    from oarlock.extension import Value
+    from oarlock.jit import TranslatedLayer
+    from oarlock_asp._command.job import Job
+    from oarlock_asp._weights import Weight
+
+
+def reasons_to_skip(model: TranslatedLayer, job: Job) -> dict[Weight, str | None]:
+    """Every weight with several axes, in the order of use; `None` for those to be pruned."""
+    everything, program = weights_of(model), model.program()
+    excluded = matching(everything, job.exclude, "`oarlock inspect` lists them all")
+    read = [
+        program.var(value.name) for node in program.nodes for value in node.inputs if value.kind == "state"
+    ]
+    first_use = {tensor: index for index, tensor in reversed(list(enumerate(read)))}
+    tables = [weight.parameter for weight in everything if weight.is_table]
+    last_layers = set() if job.prune_output_layer else _output_layers(model)
+
+    def reason(weight: Weight) -> str | None:
+        if weight in excluded:
+            return f"excluded by {excluded[weight]!r}"
+        if weight.is_table:
+            return "an embedding, tied to a product" if weight.reason else "an embedding"
+        if weight.axis is None:
+            return "no product or 2-D convolution has it as its weight"
+        if not holds_a_group(weight, job.pattern[1]):
+            return f"fewer than {job.pattern[1]} inputs"
+        if not job.prune_embedding_copies and any(_is_copy(weight.parameter, table) for table in tables):
+            return "a copy of an embedding (see --prune-embedding-copies)"
+        return "the output layer (see --prune-output-layer)" if weight.parameter in last_layers else None
+
+    weights = [weight for weight in everything if weight.parameter.ndim > 1]
+    return {
+        weight: reason(weight)
+        for weight in sorted(weights, key=lambda one: first_use.get(one.parameter, len(read)))
+    }
+
+
+def _is_copy(weight: Tensor, table: Tensor) -> bool:
+    if sorted(weight.shape) != sorted(table.shape):
+        return False
+    own, rows = weight.numpy(), table.numpy()
+    return np.array_equal(own, rows) or np.array_equal(own.T, rows)
+
+
+def _output_layers(model: TranslatedLayer) -> set[Tensor]:
+    """The weights whose results alone make an output. A last block that adds to a residual is not one."""
+    program = model.program()
+    sources: dict[
+        Value, frozenset[Value]
+    ] = {}  # the nearest weights and floating-point feeds behind each value
+    for node in program.nodes:
+        if use := product_weight(node) or convolution_weight(node):
+            behind = frozenset([use[0]])
+        else:
+            fed = [value for value in node.inputs if value.kind == "feed" and value.spec.dtype.kind == "f"]
+            behind = frozenset(fed).union(*(sources.get(value, ()) for value in node.inputs))
+        sources.update(dict.fromkeys(node.outputs, behind))
+    alone = [sources[value] for value in model.output_values() if len(sources.get(value, ())) == 1]
+    return {program.var(value.name) for (value,) in alone}

@@ -1,0 +1,100 @@
+"""The outcome as rows of text, for the terminal and for the page."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from oarlock.commands import print_table
+
+if TYPE_CHECKING:
+    from oarlock_asp._command.outcome import Outcome
+
+Table = tuple[list[str], list[list[str]]]
+"""Headings, as `print_table` takes them, and rows."""
+
+
+def show(outcome: Outcome) -> None:
+    print_table(*weights(outcome))
+    print_table(*totals(outcome))
+    click.echo("\n".join(remarks(outcome)))
+
+
+def error_heading(outcome: Outcome) -> str:
+    return "output error" if outcome.calibration_samples else "weight error"
+
+
+def weights(outcome: Outcome) -> Table:
+    rows = [
+        [
+            row.name,
+            "×".join(map(str, row.shape)),
+            row.pattern or "dense",
+            "" if row.error is None else f"{row.error:.1%}",
+            row.skipped or row.kernel or "",
+        ]
+        for row in outcome.weights
+    ]
+    return ["weight", "shape", "keep", f">{error_heading(outcome)}", "kernel, or why it was skipped"], rows
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count:,} bytes"
+
+
+def shape_of(inputs: dict[str, list[int]]) -> str:
+    return ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in inputs.values()))
+
+
+def totals(outcome: Outcome) -> Table:
+    before, after = outcome.bytes_before, outcome.bytes_after
+    rows = [["file size", _size(before), _size(after), f"{after / before:.0%} of the bytes"]]
+    for one in outcome.latency:
+        times = (f"{seconds * 1e3:.3f} ms" for seconds in (one.seconds_before, one.seconds_after))
+        rows.append(
+            [
+                f"latency, {shape_of(one.inputs)}",
+                *times,
+                f"{one.seconds_before / one.seconds_after:.2f}× as fast",
+            ]
+        )
+    for output in outcome.agreement:
+        held_out = f"on {outcome.held_out_samples} held-out samples"
+        if output.same_top_choice is not None:
+            rows.append([f"{output.output}: same top choice", "", f"{output.same_top_choice:.1%}", held_out])
+        if output.relative_error is not None:
+            rows.append([f"{output.output}: relative error", "", f"{output.relative_error:.1%}", held_out])
+        elif output.same_top_choice is None or output.sample_errors:
+            rows.append(
+                [
+                    f"{output.output}: relative error",
+                    "",
+                    "none",
+                    "it is zero, not finite or differently sized",
+                ]
+            )
+    return ["", ">before", ">after", ""], rows
+
+
+def remarks(outcome: Outcome) -> list[str]:
+    pruned = [row for row in outcome.weights if not row.skipped]
+    samples = f", calibrated on {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
+    lines = [
+        f"Pruned {len(pruned)} of {len(outcome.weights)} weights to keep {outcome.keep} with "
+        f"{outcome.mask_algo}{samples}, in {outcome.seconds:.0f} s. Wrote {outcome.output}."
+    ]
+    if outcome.mask_input:
+        lines.append(f"Positions that {outcome.mask_input!r} marks as padding were left out.")
+    if not outcome.held_out_samples:
+        lines.append("Without samples, agreement was not measured and pruning costs more. Add --calibration.")
+    if not outcome.output.endswith(".oarlock"):
+        lines.append(
+            "This format stores the zeros, and the latency is oarlock's. An .oarlock file is smaller."
+        )
+    if slow := sum("sparse" not in (row.kernel or "") for row in pruned):
+        lines.append(
+            f"{slow} pruned weights have no sparse kernel, which needs float32, the `native` extra and at "
+            "most half kept."
+        )
+    return lines

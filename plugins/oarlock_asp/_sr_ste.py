@@ -1,0 +1,39 @@
+"""SR-STE: masks that move while a model trains.
+
+From Zhou and others, "Learning N:M Fine-grained Structured Sparse Neural Networks From Scratch", 2021. The
+paper keeps a dense weight and masks it in each forward pass. Here the parameter is the masked weight and the
+rest is kept beside it, so the model is sparse at every moment and the straight-through gradient is the
+plain one.
+"""
+
+from __future__ import annotations
+
+import oarlock
+from oarlock import Tensor
+from oarlock.extension import NMPattern
+
+
+def move_mask(parameter: Tensor, mask: Tensor, hidden: Tensor, pattern: NMPattern, decay: Tensor) -> None:
+    """After an update, which has left its step for the hidden values in the parameter's zeros."""
+    dense = parameter + hidden * (1 - decay).astype(hidden.dtype)
+    is_pruned = ~mask.all()  # a Program is recorded before its weights are chosen
+    kept = _largest_in_groups(abs(dense), pattern) | ~is_pruned
+    oarlock.assign(oarlock.where(kept, 0, dense), hidden)
+    oarlock.assign(oarlock.where(kept, dense, 0), parameter)
+    oarlock.assign(kept, mask)
+
+
+def _largest_in_groups(scores: Tensor, pattern: NMPattern) -> Tensor:
+    """`mask_1d`, in ops that a plan can compile."""
+    leading = scores.moveaxis(pattern.axis, 0) if pattern.axis else scores
+    inputs, m = leading.shape[0], pattern.m
+    flat = oarlock.where(leading.isnan(), 0, leading).reshape([inputs, -1])
+    if padding := -inputs % m:
+        flat = oarlock.concat([flat, oarlock.full([padding, flat.shape[1]], -1, flat.dtype)])
+    own, rivals = flat.reshape([-1, m, 1, flat.shape[1]]), flat.reshape([-1, 1, m, flat.shape[1]])
+    position = oarlock.arange(m)
+    is_later = (position > position.unsqueeze(1)).unsqueeze(2)
+    beaten_by = oarlock.where(is_later, rivals >= own, rivals > own).astype("float32").sum(2)
+    kept = (beaten_by < pattern.keep).reshape(flat.shape)
+    kept = (kept[:inputs] if padding else kept).reshape(leading.shape)
+    return kept.moveaxis(0, pattern.axis) if pattern.axis else kept

@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 import oarlock
-from oarlock.commands._bench import bench
-from oarlock.commands._inspect import inspect
+from oarlock.commands import bench, inspect
 from oarlock.extension import list_plugins, plugin_commands
 
 

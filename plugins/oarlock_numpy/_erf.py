@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import Array, Kernel
 
 _STEPS = 256  # entries for each unit of x
+_AT_ONCE = 1 << 14  # on a CPU, so that the many passes over these elements stay in the cache
 _LIMIT = 6  # beyond this it is ±1, in float64 too
 
 
@@ -35,4 +36,12 @@ def erf_kernel(xp: Any) -> Kernel:
             table(x.dtype).take(positions) + xp.exp(-near * near) * (2 / math.sqrt(math.pi)) * offset * series
         )
 
-    return erf
+    def in_parts(x: Array) -> Array:
+        if x.size <= _AT_ONCE:
+            return erf(x)
+        flat = x.reshape(-1)
+        return xp.concatenate([erf(flat[at : at + _AT_ONCE]) for at in range(0, x.size, _AT_ONCE)]).reshape(
+            x.shape
+        )
+
+    return in_parts if xp.__name__ == "numpy" else erf

@@ -11,7 +11,7 @@ RATE, DECAY = 0.5, 0.05
 
 
 def as_in_the_paper(dense, steps, keep=2, m=4):
-    """A dense weight, masked anew in each forward pass. Gives the last masked weight, and the mask's changes."""
+    """A dense weight, masked anew in each step. Gives the last masked weight, and the mask's changes."""
 
     def mask_of(weight):
         groups = np.pad(abs(weight), ((0, -len(weight) % m), (0, 0)), constant_values=-1).reshape(-1, m, 6)

@@ -92,7 +92,8 @@ def test_every_unsupported_op_is_in_one_error(path):
         b = Det(x)
         d = other.Relu(x)
         e = Relu<leak = 1>(x)
-        y = If(c) <then_branch = t () => (float[] u) { u = Acosh(x) }, else_branch = f () => (float[] v) { v = Abs(x) }>
+        y = If(c) <then_branch = t () => (float[] u) { u = Acosh(x) },
+                   else_branch = f () => (float[] v) { v = Abs(x) }>
     }"""
     with pytest.raises(UnsupportedModelError) as caught:
         load(write_graph(path, text))

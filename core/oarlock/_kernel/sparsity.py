@@ -69,9 +69,17 @@ class PackedWeight:
         if broken := pattern.violations(weight):
             raise ValueError(f"{broken} of its groups have more than {pattern.keep} non-zeros in {pattern.m}")
         groups = pattern.grouped(weight)
-        # Non-zeros sort first; a group with too few of them keeps some zeros as well.
-        positions = np.sort(np.argsort(groups == 0, axis=1, kind="stable")[:, : pattern.keep], axis=1)
-        bits = positions.astype(np.uint8).reshape(-1, 1) >> np.arange(pattern.index_bits, dtype=np.uint8) & 1
+        # A group with too few non-zeros keeps its first zeros as well.
+        zero = groups == 0
+        spare = pattern.keep - (~zero).sum(axis=1, dtype=np.int16)
+        taken = np.zeros_like(spare)
+        positions = np.zeros((len(groups), pattern.keep, *groups.shape[2:]), np.uint8)
+        for member in range(pattern.m - 1):
+            taken += ~zero[:, member] | (spare > 0)
+            spare -= zero[:, member]
+            for slot in range(pattern.keep):
+                positions[:, slot] += taken <= slot  # the slot's weight is further on
+        bits = np.stack([positions >> bit & 1 for bit in range(pattern.index_bits)], axis=-1)
         values = np.take_along_axis(groups, positions, axis=1)
         return cls(pattern, weight.shape, values, np.packbits(bits, bitorder="little"))
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper; holds weights near their trained values
 _BLOCK_GROUPS = 32  # whose errors reach the later inputs in one product
-_REFIT_STEPS = 16
+_SOLVED_AT_ONCE = 128
+_REFIT_STEPS = 12
 
 
 class Solution(NamedTuple):
@@ -41,28 +42,40 @@ def sparsegpt(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) ->
 
     The aim is the dense model's results, so a layer also makes up for the layers before it.
     """
-    hessian = gram.copy()
     diagonal = np.diag(gram)
-    np.fill_diagonal(hessian, diagonal + (_DAMPING * diagonal.mean() or 1))
-    target = weight + np.linalg.solve(hessian, drift).astype(np.float32) if drift.any() else weight
-
     # The groups with the strongest inputs go first, while most weights are still free to help.
     groups = np.argsort(-diagonal.reshape(-1, m).sum(axis=1), kind="stable")
     order = (groups[:, None] * m + np.arange(m)).reshape(-1)
-    scale = np.sqrt(np.diag(hessian))[order]
-    unit = hessian[np.ix_(order, order)]
-    unit /= scale
-    unit /= scale[:, None]
-    scaled = (target[order] * scale[:, None]).astype(np.float32)
-    mask, values = _prune_in_order(scaled, unit, keep, m)
-    values = _refitted(values, mask, scaled, unit.astype(np.float32)) / scale[:, None].astype(np.float32)
-    back = np.argsort(order)
-    return Solution(mask[back], values[back], target)
-
-
-def _prune_in_order(target: Floats, hessian: Floats, keep: int, m: int) -> tuple[Mask, Floats]:
-    """With H = RRᵀ for an upper triangular R, the paper's factor of H⁻¹ is R⁻¹, so no inverse is needed."""
+    # Inputs are scaled to give the Hessian a diagonal of ones, which float32 and the refit both need.
+    scale = np.sqrt(diagonal + (_DAMPING * diagonal.mean() or 1))[order, None]
+    hessian = gram.take(order, 0).take(order, 1)
+    hessian /= scale
+    hessian /= scale.T
+    np.fill_diagonal(hessian, 1)
+    # With H = RRᵀ for an upper triangular R, the paper's factor of H⁻¹ is R⁻¹, so no inverse is needed.
     factor = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].astype(np.float32, order="C")
+
+    target = (weight[order] * scale).astype(np.float32)
+    if drift.any():
+        target += _solved(factor, (drift[order] / scale).astype(np.float32))
+    mask, values = _prune_in_order(target, factor, keep, m)
+    values = _refitted(values, mask, target, hessian.astype(np.float32))
+    back = np.argsort(order)
+    return Solution(mask[back], *((one / scale).astype(np.float32)[back] for one in (values, target)))
+
+
+def _solved(factor: Floats, known: Floats) -> Floats:
+    """(RRᵀ)⁻¹ times `known`, which it overwrites. NumPy has no solver for triangles."""
+    blocks = [slice(top, top + _SOLVED_AT_ONCE) for top in range(0, len(factor), _SOLVED_AT_ONCE)]
+    inverses = [np.linalg.inv(factor[block, block]) for block in blocks]
+    for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
+        known[block] = inverse @ (known[block] - factor[block, block.stop :] @ known[block.stop :])
+    for block, inverse in zip(blocks, inverses, strict=True):
+        known[block] = inverse.T @ (known[block] - factor[: block.start, block].T @ known[: block.start])
+    return known
+
+
+def _prune_in_order(target: Floats, factor: Floats, keep: int, m: int) -> tuple[Mask, Floats]:
     mask, errors = np.empty(target.shape, bool), np.empty_like(target)
     for top in range(0, len(target), _BLOCK_GROUPS * m):
         block = slice(top, top + _BLOCK_GROUPS * m)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
-_ROWS_AT_ONCE = 2048  # fewer would spend their time on the sums, and not on the products
+_ROWS_AT_ONCE = 4096  # fewer would spend their time on the sums, and not on the products
 
 
 @attrs.frozen

@@ -125,7 +125,7 @@ def _average_pool(
         return _like(x, totals / math.prod(window))
     counted = [whole - part for whole, part in zip(geometry.padding, uncounted, strict=True)]
     size = [image.spec.shape[2 + axis] + counted[2 * axis] + counted[2 * axis + 1] for axis in (0, 1)]
-    options = geometry._replace(padding=uncounted).attributes()
+    options = geometry.attributes() | {"padding": uncounted}
     return _like(
         x,
         totals / _UNFOLD(oarlock.ones([1, 1, *size], x.dtype), window=window, fill=0, **options).sum([2, 3]),

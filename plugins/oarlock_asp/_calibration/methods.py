@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper; holds weights near their trained values
 _BLOCK_GROUPS = 32  # whose errors reach the later inputs in one product
 _SOLVED_AT_ONCE = 128
-_REFIT_STEPS = 12
+_REFIT_STEPS = 16
 
 
 class Solution(NamedTuple):

@@ -10,7 +10,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(oarlock_plugins):
+def _isolated(oarlock_plugins, monkeypatch):
+    monkeypatch.setenv("OARLOCK_ALWAYS_SPARSE", "1")  # so that timing never decides what is tested
     oarlock.seed(0)
 
 

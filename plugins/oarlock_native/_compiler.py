@@ -5,11 +5,22 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import PlanLine, fuse_elementwise, lifetimes, product_weight, resolve, share_memory
+from oarlock.extension import (
+    PlanLine,
+    convolution_weight,
+    fuse_elementwise,
+    lifetimes,
+    product_weight,
+    resolve,
+    share_memory,
+)
 from oarlock_native._frame import Blueprint, Runner, Workspace
 from oarlock_native._memory import CACHE_LINE, round_up
+from oarlock_native._products.convolution import ConvolutionStep
+from oarlock_native._products.stacked import StackedProductStep
 from oarlock_native._products.step import ProductStep
 from oarlock_native._steps import LoopStep, OneHotStep, ReductionStep, ViewStep
+from oarlock_native._transposing import TransposeStep
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -17,18 +28,20 @@ if TYPE_CHECKING:
     from oarlock.extension import Group, Node, Segment, Storage, Value
     from oarlock_native._lowering import Step
 
-_STEP_KINDS = (LoopStep, ProductStep, ReductionStep, OneHotStep, ViewStep)
+_STEP_KINDS = (LoopStep, ProductStep, StackedProductStep, ReductionStep, OneHotStep, TransposeStep, ViewStep)
 
 
 class NativeCompiler:
     def supports(self, node: Node) -> bool:
-        return any(kind.supports(node) for kind in _STEP_KINDS)
+        return ConvolutionStep.supports(node) or any(kind.supports(node) for kind in _STEP_KINDS)
 
     def compile(self, segment: Segment) -> NativeSegment:
         return NativeSegment(segment)
 
 
-def _step_for(group: Group) -> Step:
+def _step_for(group: Group, segment: Segment) -> Step:
+    if ConvolutionStep.supports(group.nodes[0]):
+        return ConvolutionStep(group, segment.mutable)
     return next(kind(group) for kind in _STEP_KINDS if kind.supports(group.nodes[0]))
 
 
@@ -38,7 +51,7 @@ class NativeSegment:
     def __init__(self, segment: Segment) -> None:
         groups = fuse_elementwise(segment.nodes, segment.outputs)
         self._segment = segment
-        self._steps = [_step_for(group) for group in groups]
+        self._steps = [_step_for(group, segment) for group in groups]
         self._owners: dict[Value, Value] = {}  # for each view, the value whose memory it is
         for step in self._steps:
             if isinstance(step, ViewStep):
@@ -71,6 +84,8 @@ class NativeSegment:
             fresh=[value for value in escaping if value in self._spans],
             offsets=offsets,
             internal_bytes=total,
-            weights={use[0] for node in segment.nodes if (use := product_weight(node))},
+            weights={
+                use[0] for node in segment.nodes if (use := product_weight(node) or convolution_weight(node))
+            },
         )
         return Runner(blueprint, self._workspaces)

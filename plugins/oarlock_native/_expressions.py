@@ -216,8 +216,22 @@ class Pointer:
         kind = ir.VectorType(self.element, lanes) if lanes else self.element
         if count is None or lanes is None:
             return Expr(self.code, self.code.load(self.value, typ=kind, align=1))
-        arguments = (self.value, I32(1), self._mask(lanes, count), ir.Constant(kind, None))
+        return self.load_where(Expr(self.code, self._mask(lanes, count)))
+
+    def load_where(self, mask: Expr) -> Expr:
+        kind = mask.shaped(self.element)
+        arguments = (self.value, I32(1), mask.value, ir.Constant(kind, None))
         return call(self.code, f"llvm.masked.load.{_mangled(kind)}.p0", kind, *arguments)
+
+    def gather(self, offsets: Expr, mask: Expr) -> Expr:
+        """The element at each lane's offset."""
+        kind, addresses = (
+            mask.shaped(self.element),
+            self.code.gep(self.value, [offsets.value], source_etype=self.element),
+        )
+        addresses.type = mask.shaped(POINTER)  # which llvmlite does not work out for a vector of offsets
+        arguments = (addresses, I32(1), mask.value, ir.Constant(kind, None))
+        return call(self.code, f"llvm.masked.gather.{_mangled(kind)}.v{mask.lanes}p0", kind, *arguments)
 
     def store(self, value: Expr, count: Expr | None = None) -> None:
         if count is None or value.lanes is None:

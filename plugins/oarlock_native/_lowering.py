@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
 
@@ -10,7 +10,9 @@ from oarlock.extension import resolve
 from oarlock_native._memory import CACHE_LINE, round_up
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Hashable, Mapping
+
+    from numpy.typing import NDArray
 
     from oarlock.extension import Group, Shape, Storage, Value
     from oarlock_native._builder import Launch
@@ -34,6 +36,7 @@ class Lowering:
     state: Mapping[Value, Storage]
     mutable: frozenset[Value]
     temporary_bytes: int = 0
+    keeps_packings: bool = True
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         resolved: tuple[int, ...] = resolve(shape, self.sizes)
@@ -43,6 +46,10 @@ class Lowering:
         offset = self.temporary_bytes
         self.temporary_bytes += round_up(size, CACHE_LINE)
         return Temporary(offset)
+
+    def derived(self, weight: Storage, form: Hashable, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        """A constant weight in some form, which lasts until its values change."""
+        return weight.derived((self.target, form), build) if self.keeps_packings else build()
 
     def tasks(self, work: float, units: int) -> int:
         """Into how many tasks to cut `units` that take about `work` cycles in all."""

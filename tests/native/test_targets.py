@@ -31,6 +31,15 @@ def use_every_kernel():
         dense.clear_gradients(False)
         return results
 
+    convolutions = nn.Sequential(nn.Conv2D(3, 8, 3, padding=1), pruned := nn.Conv2D(8, 20, 2, stride=2))
+    asp.prune_model(pruned)
+
+    def rearranging(images):
+        features = convolutions(images)
+        return [features @ features.transpose([0, 1, 3, 2]), features.transpose([1, 0, 2, 3])]
+
+    images = normal(2, 3, 11, 40)
+    yield from zip(run_as_plan(rearranging, images), rearranging(oarlock.to_tensor(images)), strict=True)
     for rows in (1, 3, 17, 130):
         arrays = normal(rows, 70), np.arange(rows) % 37
         yield from zip(
@@ -86,7 +95,7 @@ def test_other_targets_compile(target, instruction, monkeypatch):
     list(use_every_kernel())
     _scheduler.compile_runner(target)
     _scheduler.compile_worker(target)
-    assert len(assembly) == 12
+    assert len(assembly) == 15
     assert all(
         instruction in assembly[name] for name in ("dense_product", "sparse_few_rows", "sparse_many_rows")
     )

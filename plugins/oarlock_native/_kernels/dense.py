@@ -17,21 +17,41 @@ DEPTH_BLOCK = 256  # a tile's rows of the left operand then stay in the first-le
 def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, *, flipped: bool) -> None:
     """`result = left @ packed + bias`. With `flipped`, the left operand is stored `[depth, rows]`.
 
-    Each task has a rectangle of `task_rows` by `task_panels`. At the edges, a tile repeats its last row or
-    panel, and stores only what exists.
+    A unit of work is a rectangle of `task_rows` by `task_panels` in one of the `stacks`. At the edges, a tile
+    repeats its last row or panel, and stores only what exists.
     """
-    left, packed, result = k.buffer("left"), k.buffer("packed"), k.buffer("result")
+    rows, columns, task_rows, task_panels = (
+        k.size(name) for name in ("rows", "columns", "task_rows", "task_panels")
+    )
+    panels = (columns + (PANEL_VECTORS * k.lanes - 1)) // (PANEL_VECTORS * k.lanes)
+    row_tasks = (rows + task_rows - 1) // task_rows
+    rectangles = row_tasks * ((panels + task_panels - 1) // task_panels)
+    with k.loop(*k.share(k.size("stacks") * rectangles)) as unit:
+        top, first_panel = unit % row_tasks * task_rows, unit % rectangles // row_tasks * task_panels
+        spans = (
+            (top, (top + task_rows).at_most(rows)),
+            (first_panel, (first_panel + task_panels).at_most(panels)),
+        )
+        _rectangle(k, unit // rectangles, *spans, tile_rows, tile_panels, flipped=flipped)
+
+
+def _rectangle(
+    k: KernelBuilder,
+    stack: Expr,
+    row_span: tuple[Expr, Expr],
+    panel_span: tuple[Expr, Expr],
+    tile_rows: int,
+    tile_panels: int,
+    *,
+    flipped: bool,
+) -> None:
     bias, bias_count = k.buffer("bias"), k.size("bias_count")
     rows, depth, columns, padded_depth = (
         k.size(name) for name in ("rows", "depth", "columns", "padded_depth")
     )
-    task_rows, task_panels = k.size("task_rows"), k.size("task_panels")
-    width = PANEL_VECTORS * k.lanes
-
-    row_tasks = (rows + task_rows - 1) // task_rows
-    top, first_panel = k.task % row_tasks * task_rows, k.task // row_tasks * task_panels
-    bottom = (top + task_rows).at_most(rows)
-    end_panel = (first_panel + task_panels).at_most((columns + (width - 1)) // width)
+    (top, bottom), (first_panel, end_panel), width = row_span, panel_span, PANEL_VECTORS * k.lanes
+    left, result = k.buffer("left") + stack * k.size("left_step"), k.buffer("result") + stack * rows * columns
+    packed = k.buffer("packed") + stack * ((columns + (width - 1)) // width * width * padded_depth)
 
     with k.loop(0, depth.at_least(1), DEPTH_BLOCK) as front, k.loop(top, bottom, tile_rows) as row:
         levels = (depth - front).at_most(DEPTH_BLOCK)

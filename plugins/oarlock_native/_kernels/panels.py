@@ -66,20 +66,21 @@ class Matrix:
 @kernel
 def pack_panels(k: KernelBuilder, *, flipped: bool, finite_only: bool) -> None:
     """`width` and `padded_depth` are whole vectors. With `finite_only`, NaN and infinity are declined."""
-    matrix = Matrix.from_arguments(k, flipped=flipped)
+    first_matrix = Matrix.from_arguments(k, flipped=flipped)
     packed, width, padded_depth = k.buffer("packed"), k.size("width"), k.size("padded_depth")
-    panels = (matrix.columns + width - 1) // width
+    panels, elements = (first_matrix.columns + width - 1) // width, first_matrix.depth * first_matrix.columns
     shares = (padded_depth + (DEPTH_IN_A_SHARE - 1)) // DEPTH_IN_A_SHARE
     unusual = k.variable(k.vector(0, BOOL))
-    with k.loop(*k.share(panels * shares)) as unit:
+    with k.loop(*k.share(k.size("stacks") * panels * shares)) as unit:
         panel, top = unit // shares, unit % shares * DEPTH_IN_A_SHARE
+        matrix = attrs.evolve(first_matrix, start=first_matrix.start + panel // panels * elements)
         # Read along the source's lines: they may be a power of two apart, and then evict one another.
         levels = (top, (top + DEPTH_IN_A_SHARE).at_most(padded_depth), k.lanes)
         outer, inner = ((0, width, k.lanes), levels) if flipped else (levels, (0, width, k.lanes))
         with k.loop(*outer) as first, k.loop(*inner) as second:
             level, column = (second, first) if flipped else (first, second)
             corner = packed + ((panel * padded_depth + level) * width + column)
-            for square in matrix.squares(k, level, panel * width + column):
+            for square in matrix.squares(k, level, panel % panels * width + column):
                 for n, vector in enumerate(square):
                     (corner + width * n).store(vector)
                     if finite_only:

@@ -20,10 +20,11 @@ _BLOCK_BYTES = 16 << 10  # the part of a panel that stays in the first-level cac
 
 
 @kernel
-def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> None:
+def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int, *, stays_transposed: bool) -> None:
     """`result = left @ packed + bias`, with `left` from `pack_panels`.
 
     Each task has one panel and `task_strips` strips, whose sums it keeps transposed in its scratch memory.
+    With `stays_transposed` they are stored so, as `[stack, columns, rows]`.
     """
     left, packed, result = k.buffer("left"), k.buffer("packed"), k.buffer("result")
     bias, bias_count = k.buffer("bias"), k.size("bias_count")
@@ -38,12 +39,17 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> No
 
     strip_count = (columns + (lanes - 1)) // lanes
     column_tasks = (strip_count + task_strips - 1) // task_strips
-    top, first_strip = k.task // column_tasks * width, k.task % column_tasks * task_strips
+    panels, number = (rows + (width - 1)) // width, k.task // column_tasks
+    top, first_strip = number % panels * width, k.task % column_tasks * task_strips
     strips = (strip_count - first_strip).at_most(task_strips)
-    panel = left + top * padded_depth
+    panel = left + number * width * padded_depth
 
-    with k.loop(0, strips * lanes * width, lanes) as index:
-        (k.scratch + index).store(k.vector(0))
+    # The sums start from the bias, as the dense kernel's do, so that both round alike.
+    with k.loop(0, strips * lanes) as own_column:
+        index = first_strip * lanes + own_column
+        offset = (bias + index).load(lanes, (bias_count - index).at_most(1)).shuffle([0] * lanes)
+        for n in range(panel_vectors):
+            (k.scratch + (own_column * width + n * lanes)).store(offset)
 
     with k.loop(0, chunks, block_chunks) as front, k.loop(0, strips) as strip:
         weights = packed + (first_strip + strip) * chunks * chunk_size
@@ -53,8 +59,8 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> No
             with k.loop(front, (front + block_chunks).at_most(chunks)) as chunk:
                 # Strips are far apart, so ask for the next one's chunk; each tile asks for its part of it.
                 ahead = weights + ((chunks + chunk) * chunk_size + lane * layout.vectors)
-                for offset in range(0, tile_columns * layout.vectors, 16):
-                    (ahead + offset).prefetch()
+                for part in range(0, tile_columns * layout.vectors, 16):
+                    (ahead + part).prefetch()
                 lines = panel + chunk * (layout.depth * width)
                 own = [weights + (chunk * chunk_size + lane + column) for column in range(tile_columns)]
                 words = [one.of(I32).load().convert(I64) for one in own]
@@ -70,13 +76,21 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> No
                 (home + n * lanes).store(total.get())
 
     height = (rows - top).at_most(width)
+    if stays_transposed:
+        corner = result + ((number // panels * columns + first_strip * lanes) * rows + top)
+        with (
+            k.loop(0, (columns - first_strip * lanes).at_most(strips * lanes)) as own_column,
+            k.loop(0, height, lanes) as row,
+        ):
+            sums = (k.scratch + (own_column * width + row)).load(lanes)
+            (corner + (own_column * rows + row)).store(sums, height - row)
+        return
     with k.loop(0, height, lanes) as row, k.loop(0, strips) as strip:
         start = (first_strip + strip) * lanes
-        offsets = (bias + start).load(lanes, bias_count - start)
         square = transposed(
             [(k.scratch + ((strip * lanes + n) * width + row)).load(lanes) for n in range(lanes)]
         )
         for inside in k.either((row + lanes <= height) & (start + lanes <= columns)):
             for n, vector in enumerate(square):
                 count = None if inside else (row + n < height).choose(columns - start, 0)
-                (result + ((top + row + n) * columns + start)).store(vector + offsets, count)
+                (result + ((top + row + n) * columns + start)).store(vector, count)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Product:
-    """`result[rows, columns] = left[rows, depth] @ right[depth, columns] + bias`."""
+    """`result[rows, columns] = left[rows, depth] @ right[depth, columns] + bias`, for each of `stacks`."""
 
     left: Value
     right: Value
@@ -31,6 +31,7 @@ class Product:
     depth: int
     columns: int
     flip_right: bool
+    stacks: int = 1
 
     def arguments(self) -> dict[str, Any]:
         """What every product kernel takes. Without a bias, any buffer will do, as none of it is read."""
@@ -47,7 +48,7 @@ class Product:
         self, lowering: Lowering, form: Hashable, size: int, pack: Callable[..., Launch]
     ) -> tuple[object, list[Launch]]:
         """The packed right operand, and the launches that fill it. A constant weight is packed only once."""
-        if self.right.kind != "state" or self.right in lowering.mutable:
+        if self.right.kind != "state" or self.right in lowering.mutable or len(self.right.spec.shape) > 2:
             temporary = lowering.temporary(size)
             return temporary, [pack(source=self.right, packed=temporary)]
         storage = lowering.state[self.right]
@@ -57,4 +58,4 @@ class Product:
             run_once(pack(source=storage.array, packed=packed))
             return packed
 
-        return storage.derived((lowering.target, form, self.flip_right), build), []
+        return lowering.derived(storage, (form, self.flip_right), build), []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from oarlock_native._builder import THREAD_SCRATCH_BYTES
@@ -15,6 +16,7 @@ from oarlock_native._memory import ceil_div, round_up
 if TYPE_CHECKING:
     from oarlock_native._builder import Launch
     from oarlock_native._lowering import Lowering
+    from oarlock_native._machine import Target
     from oarlock_native._products.operands import Product
 
 _FEW_ROWS = 12  # up to here, picking inputs within vectors beats transposing them
@@ -22,22 +24,32 @@ _PANEL_ROWS, _PANEL_VECTORS = 64, 8  # the limits of the first-level cache, and 
 _TASK_COLUMNS = min(256, THREAD_SCRATCH_BYTES // (4 * _PANEL_ROWS))  # their sums stay in the second level
 
 
+def panel_rows(target: Target) -> int:
+    return min(_PANEL_ROWS, _PANEL_VECTORS * target.lanes)
+
+
+def packed_bytes(target: Target, layout: Layout, depth: int, columns: int) -> int:
+    return 4 * round_up(columns, target.lanes) * ceil_div(depth, layout.depth) * layout.vectors
+
+
+def sparse_packing(
+    lowering: Lowering, layout: Layout, depth: int, columns: int, *, flipped: bool, **buffers: object
+) -> Launch:
+    tasks = lowering.tasks(depth * columns, ceil_div(columns, lowering.target.lanes))
+    kernel = pack_sparse(lowering.target, layout, flipped=flipped)
+    return kernel.launch(tasks, depth=depth, columns=columns, chunks=ceil_div(depth, layout.depth), **buffers)
+
+
 def sparse_launches(lowering: Lowering, product: Product, layout: Layout) -> list[Launch]:
     depth, columns, lanes = product.depth, product.columns, lowering.target.lanes
-    chunks, strips = ceil_div(depth, layout.depth), ceil_div(columns, lanes)
-
-    def pack(**buffers: object) -> Launch:
-        kernel = pack_sparse(lowering.target, layout, flipped=product.flip_right)
-        tasks = lowering.tasks(depth * columns, strips)
-        return kernel.launch(tasks, depth=depth, columns=columns, chunks=chunks, **buffers)
-
+    chunks, widest = ceil_div(depth, layout.depth), panel_rows(lowering.target)
+    pack = functools.partial(sparse_packing, lowering, layout, depth, columns, flipped=product.flip_right)
     packed, launches = product.packed_right(
-        lowering, layout, 4 * strips * chunks * layout.vectors * lanes, pack
+        lowering, layout, packed_bytes(lowering.target, layout, depth, columns), pack
     )
 
-    panel_rows = min(_PANEL_ROWS, _PANEL_VECTORS * lanes)
-    whole = product.rows - product.rows % panel_rows
-    if product.rows - whole > panel_rows - lanes:  # the rest would be a full panel anyway
+    whole = product.rows - product.rows % widest
+    if product.rows - whole > widest - lanes:  # the rest would be a full panel anyway
         whole = product.rows
     for top, rows in ((0, whole), (whole, product.rows - whole)):
         arguments = product.arguments() | {
@@ -51,9 +63,7 @@ def sparse_launches(lowering: Lowering, product: Product, layout: Layout) -> lis
         if 0 < rows <= _FEW_ROWS and layout.m == 4:
             launches += _few_rows(lowering, layout, source, arguments)
         elif rows:
-            launches += _many_rows(
-                lowering, layout, source, arguments, min(round_up(rows, lanes), panel_rows)
-            )
+            launches += _many_rows(lowering, layout, source, arguments, min(round_up(rows, lanes), widest))
     return launches
 
 
@@ -78,14 +88,13 @@ def _few_rows(lowering: Lowering, layout: Layout, source: Inside, arguments: dic
 def _many_rows(
     lowering: Lowering, layout: Layout, source: Inside, arguments: dict[str, Any], width: int
 ) -> list[Launch]:
-    rows, depth, columns, padded_depth = (
-        arguments[name] for name in ("rows", "depth", "columns", "padded_depth")
-    )
+    rows, depth, padded_depth = (arguments[name] for name in ("rows", "depth", "padded_depth"))
     target, panels = lowering.target, ceil_div(rows, width)
     left = lowering.temporary(4 * panels * width * padded_depth)
     transposing = pack_panels(target, flipped=True, finite_only=True).launch(
         lowering.tasks(rows * depth / 2, panels * ceil_div(padded_depth, DEPTH_IN_A_SHARE)),
         source=source,
+        stacks=1,
         depth=depth,
         columns=rows,
         packed=left,
@@ -93,10 +102,23 @@ def _many_rows(
         padded_depth=padded_depth,
     )
 
+    return [transposing, multiply_transposed(lowering, layout, arguments | {"left": left}, width)]
+
+
+def multiply_transposed(
+    lowering: Lowering,
+    layout: Layout,
+    arguments: dict[str, Any],
+    width: int,
+    *,
+    stacks: int = 1,
+    stays_transposed: bool = False,
+) -> Launch:
+    """The product of a left operand that is in panels of `width` rows already."""
+    depth, columns, target = arguments["depth"], arguments["columns"], lowering.target
+    panels = stacks * ceil_div(arguments["rows"], width)
     vectors, strips = width // target.lanes, ceil_div(columns, target.lanes)
     tasks = lowering.tasks(panels * (vectors + 1) * depth * columns / 4, panels * strips)
     task_strips = min(ceil_div(strips, ceil_div(tasks, panels)), _TASK_COLUMNS // target.lanes)
-    multiplying = sparse_many_rows(target, layout, vectors).launch(
-        panels * ceil_div(strips, task_strips), left=left, task_strips=task_strips, **arguments
-    )
-    return [transposing, multiplying]
+    kernel = sparse_many_rows(target, layout, vectors, stays_transposed=stays_transposed)
+    return kernel.launch(panels * ceil_div(strips, task_strips), task_strips=task_strips, **arguments)

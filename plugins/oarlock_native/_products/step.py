@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from oarlock.extension import find_pattern, product_weight
-from oarlock_native._kernels.sparse_layout import Layout
+import attrs
+
+from oarlock.extension import product_weight
+from oarlock_native._products.choice import SparseOrDense, sparse_layout
 from oarlock_native._products.dense import dense_launches
 from oarlock_native._products.operands import Product
 from oarlock_native._products.sparse import sparse_launches
@@ -16,7 +18,10 @@ if TYPE_CHECKING:
 
     from oarlock.extension import Group, Node, Storage, Value
     from oarlock_native._builder import Launch
+    from oarlock_native._kernels.sparse_layout import Layout
     from oarlock_native._lowering import Lowering
+
+_TRIAL_ROWS = 128  # more rows than this take time in proportion
 
 
 class ProductStep:
@@ -33,22 +38,18 @@ class ProductStep:
     def __init__(self, group: Group) -> None:
         self.group = group
         (self._node,) = group.nodes
+        self._choice = SparseOrDense("product", "rows")
         self._flip_left = bool(self._node.attributes.get("transpose_x"))
         self._flip_right = bool(self._node.attributes.get("transpose_y"))
 
     def label(self, state: Mapping[Value, Storage]) -> str:
-        layout = self._layout(state)
-        return "dense product" if layout is None else f"sparse {layout.keep}:{layout.m} product"
+        return self._choice.label(self._layout(state))
 
     def _layout(self, state: Mapping[Value, Storage]) -> Layout | None:
         weight = product_weight(self._node)
         if weight is None or self._flip_left or weight[0] not in state:
             return None
-        pattern = find_pattern(state[weight[0]], weight[1])
-        if pattern is None or 2 * pattern.keep > pattern.m:  # with more than half kept, dense is as fast
-            return None
-        layout = Layout(pattern.keep, pattern.m)
-        return layout if layout.groups else None
+        return sparse_layout(state[weight[0]], weight[1])
 
     def launches(self, lowering: Lowering) -> list[Launch]:
         left, right, *bias = self._node.inputs
@@ -60,7 +61,12 @@ class ProductStep:
         )
         if not product.rows or not columns:
             return []
-        layout = self._layout(lowering.state)
-        if layout is None:
-            return dense_launches(lowering, product, flip_left=self._flip_left)
-        return sparse_launches(lowering, product, layout)
+        trial = attrs.evolve(product, rows=min(product.rows, _TRIAL_ROWS))
+
+        def build(lowering: Lowering, layout: Layout | None, is_trial: bool) -> list[Launch]:
+            if layout is None:
+                return dense_launches(lowering, trial if is_trial else product, flip_left=self._flip_left)
+            return sparse_launches(lowering, trial if is_trial else product, layout)
+
+        key = (trial.rows, depth, columns, self._flip_right, right in lowering.mutable)
+        return self._choice.launches(lowering, self._layout(lowering.state), key, product.rows, build)

@@ -12,12 +12,8 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-HUB_NAMES = {
-    "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "distilgpt2": "distilbert/distilgpt2",
-    "resnet18": "timm/resnet18.a1_in1k",
-    "vit": "google/vit-base-patch16-224",
-}
+from pretrained import HUB_NAMES
+
 TEXT_AXES = {0: "batch", 1: "sequence"}
 
 
@@ -60,7 +56,7 @@ class ResNet18(torch.nn.Module):
         return self.fc(torch.nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
-def pretrained(name):
+def from_hub(name):
     """The model, and an example and the free axes for each input."""
     ids, images = torch.randint(1000, (2, 9)), torch.randn(2, 3, 224, 224)
     mask = (torch.arange(9) < torch.tensor([[9], [6]])).long()
@@ -108,4 +104,4 @@ if __name__ == "__main__":
     parser.add_argument("--dynamo", action="store_true", help="use torch.export, not TorchScript")
     parser.add_argument("--opset", type=int)
     options = parser.parse_args()
-    export(*pretrained(options.model), options.path, options.dynamo, options.opset)
+    export(*from_hub(options.model), options.path, options.dynamo, options.opset)

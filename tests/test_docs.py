@@ -4,6 +4,7 @@ import gzip
 import re
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import oarlock
 from helpers import most_in_a_group
 from oarlock_hookspecs import hooks
+from onnx_helpers import exported
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +56,23 @@ def test_the_fashion_mnist_example_on_made_up_images(tmp_path, monkeypatch, caps
     monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", "--data", "."])
     runpy.run_path(str(ROOT / "examples" / "fashion_mnist.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith("loaded again: 100.00%\n")
+
+
+def test_the_fine_tuning_example_on_a_tiny_bert(tmp_path, monkeypatch, capsys):
+    def tokenize(texts, padding):
+        ids = [[1, *(ord(word[0]) % 50 for word in text.split())] for text in texts]
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+    hub = types.SimpleNamespace(from_pretrained=lambda name: tokenize)
+    monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(AutoTokenizer=hub))
+    monkeypatch.chdir(tmp_path)
+    for split in ("train", "dev"):
+        Path(f"{split}.tsv").write_text("very good\t1\nvery poor\t0\n" * 10)
+    oarlock.incubate.asp.prune_model(model := oarlock.onnx.load(exported("bert-script")))
+    oarlock.jit.save(model, "pruned")
+    monkeypatch.setattr(sys, "argv", "example pruned tuned --data . --steps 60 --learning-rate 0.02".split())
+    runpy.run_path(str(ROOT / "examples" / "finetune_distilbert.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("loaded: 20 of 20 correct, 14 weights at 2:4\n")
 
 
 def test_every_layer_and_function_is_listed_for_paddle_users():

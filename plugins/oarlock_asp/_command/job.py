@@ -61,12 +61,11 @@ def run(job: Job, progress: Reporter) -> Outcome:
     samples = _read_samples(job, dense)
     rows = _prune_and_write(job, samples, progress)
     pruned = format_of(job.output).load(job.output)
-    kernels = weight_kernels(pruned)
+    progress("timing", 0, 1)
+    latency, kernels = _latency(dense, pruned, samples), weight_kernels(pruned)  # as chosen for those sizes
     by_name = {path: kernels.get(tensor) for path, tensor in pruned.state_dict().items()}
-
     progress("comparing", 0, 1)
     agreement = measure_agreement(dense, pruned, samples.batcher, samples.held_out) if samples else []
-    progress("timing", 0, 1)
     return Outcome(
         model=str(job.model),
         output=str(job.output),
@@ -79,7 +78,7 @@ def run(job: Job, progress: Reporter) -> Outcome:
         weights=[attrs.evolve(row, kernel=by_name.get(row.name)) for row in rows],
         bytes_before=format_of(job.model).stored_bytes(job.model),
         bytes_after=format_of(job.output).stored_bytes(job.output),
-        latency=_latency(dense, pruned, samples),
+        latency=latency,
         agreement=agreement,
         seconds=time.perf_counter() - start,
     )

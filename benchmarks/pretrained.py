@@ -168,7 +168,8 @@ def compare_speed(dense, sparse, shapes):
         print(
             f"{'×'.join(map(str, shape))}: onnxruntime {after['onnxruntime'] * 1e3:.1f} ms; "
             f"oarlock dense {before['oarlock'] * 1e3:.1f} ms "
-            f"({before['onnxruntime'] / before['oarlock']:.2f}× onnxruntime), 2:4 {after['oarlock'] * 1e3:.1f} ms ({after['onnxruntime'] / after['oarlock']:.2f}×)"
+            f"({before['onnxruntime'] / before['oarlock']:.2f}× onnxruntime), 2:4 "
+            f"{after['oarlock'] * 1e3:.1f} ms ({after['onnxruntime'] / after['oarlock']:.2f}×)"
         )
 
 

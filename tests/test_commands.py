@@ -59,7 +59,7 @@ def test_the_one_command():
         "as fast",
         "on 20 held-out samples",
         "sparsegpt, calibrated on 180",
-        "'attention_mask'",
+        "attention_mask=1",
     ):
         assert expected in result.stdout
     assert "pruning 13/13" in result.stderr
@@ -175,7 +175,35 @@ def test_padding_is_not_cut_from_a_model_that_reads_it():
     )
     np.savez("x.npz", x=normal(20, 9, 8), valid=np.tile(np.arange(9) < 4, (20, 1)))
     outcome = data("prune model.oarlock --calibration x.npz --mask-input valid -o small.oarlock")
-    assert (outcome["mask_input"], outcome["latency"][0]["inputs"]["x"]) == ("valid", [1, 9, 8])
+    assert (outcome["mask_input"], outcome["latency"][0]["inputs"]["x"]) == ("valid=1", [1, 9, 8])
+
+
+def test_padding_is_left_out_of_an_output_with_a_score_for_each_position():
+    class Scoring(oarlock.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp(8, 8, 1)
+
+        def forward(self, x, mask):
+            return oarlock.where(mask, self.body(x).squeeze(2), -1e4)
+
+    oarlock.jit.save(
+        Scoring(), "model", [InputSpec(["b", "s", 8], name="x"), InputSpec(["b", "s"], "bool", "mask")]
+    )
+    np.savez("x.npz", x=(x := normal(20, 9, 8)), mask=(mask := np.arange(9) < np.arange(20)[:, None] % 9 + 1))
+    (agreement,) = data("prune model.oarlock --held-out x.npz -o small.oarlock")["agreement"]
+    dense, pruned = (oarlock.jit.load(name)(x, mask).numpy()[mask] for name in ("model", "small"))
+    assert agreement["relative_error"] == pytest.approx(
+        np.linalg.norm(pruned - dense) / np.linalg.norm(dense), 1e-3
+    )
+
+
+def test_the_output_layer_is_found_behind_a_cast():
+    text = (
+        "g (float[n, 8] x) => (float[n, 8] y) { h = MatMul(x, a) wide = Cast<to = 1>(b) y = MatMul(h, wide) }"
+    )
+    write_graph("cast.onnx", text, a=normal(8, 8), b=normal(8, 8, seed=1).astype("float16"))
+    assert list(skipped(data("prune cast.onnx -o small.oarlock"))) == ["b"]
 
 
 IDS, MASK = feed_for("bert", 20).values()

@@ -154,3 +154,19 @@ expressions = st.recursive(
 def test_free_sizes_compute_what_numbers_do(expression, a, b):
     size = eval(expression, {"a": Dim.symbol("a"), "b": Dim.symbol("b"), "larger": larger})
     assert resolve(size, {"a": a, "b": b}) == eval(expression, {"a": a, "b": b, "larger": max})
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+@pytest.mark.parametrize(
+    "bound", [lambda n: n - 8, lambda n: 4 - n, lambda n: n - 1, lambda n: n - 2, lambda n: n - 3]
+)
+def test_a_free_bound_that_turns_out_negative_counts_from_the_end(bound, step):
+    with oarlock.static.program_guard(main := oarlock.static.Program()):
+        x = oarlock.static.data("x", [None], "int64")
+        parts = [x[bound(x.shape[0]) :: step], x[: bound(x.shape[0]) : step]]
+    for n in range(11):
+        got = oarlock.static.Executor().run(main, {"x": (whole := np.arange(n))}, parts)
+        assert [one.tolist() for one in got] == [
+            whole[bound(n) :: step].tolist(),
+            whole[: bound(n) : step].tolist(),
+        ]

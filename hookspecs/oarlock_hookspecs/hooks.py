@@ -38,6 +38,7 @@ __all__ = [
     "oarlock_namespaces",
     "oarlock_ops",
     "oarlock_optimizer_step",
+    "oarlock_optimizer_step_pre",
     "oarlock_parameter_state",
     "oarlock_plan_compiler",
     "oarlock_reduce",
@@ -168,6 +169,11 @@ def oarlock_backward_final(leaves: Sequence[Tensor]) -> None:
 
 
 @_hookspec
+def oarlock_optimizer_step_pre(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    """Extend an optimizer's step, before it updates `parameters`. Otherwise as `oarlock_optimizer_step`."""
+
+
+@_hookspec
 def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """Extend an optimizer's step, after it has updated `parameters`.
 
@@ -192,5 +198,5 @@ def oarlock_save_pre(
 def oarlock_load_post(layer: TranslatedLayer) -> None:
     """Inspect or edit a model that `jit.load`, or an import, is about to return.
 
-    All implementations run, and results are ignored.
+    It fires again after that model's `set_state_dict`. All implementations run, and results are ignored.
     """

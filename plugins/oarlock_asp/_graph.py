@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING
 
 import attrs
@@ -58,7 +59,13 @@ def graph_of(model: nn.Layer | Program, input_spec: Sequence[InputSpec | Tensor]
 
 def likely_input_spec(model: nn.Layer | Program) -> list[InputSpec] | None:
     """For a Layer that was given none: what its first layer with weights takes."""
-    for layer in model.sublayers(include_self=True) if isinstance(model, nn.Layer) else ():
+    if isinstance(model, Program | TranslatedLayer):
+        return None
+    if len(arguments := inspect.signature(model.forward).parameters) > 1:
+        raise ValueError(
+            f"for permute=True, `input_spec` must give those of {list(arguments)} that are ever used"
+        )
+    for layer in model.sublayers(include_self=True):
         if isinstance(layer, TranslatedLayer):
             return layer.input_spec
         if isinstance(layer, nn.Linear):

@@ -11,18 +11,17 @@ import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension import create_state, eager_mode, is_symbolic, storage_of
+from oarlock.extension import create_state, eager_mode, is_symbolic
 from oarlock.static import default_startup_program, global_scope
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from oarlock.nn import Layer
 
 Kind = Literal["mask", "hidden"]
 
 LOADED = "asp.loaded"  # marks a parameter that came pruned from a file
-_BITS = "asp.mask_bits"  # its mask until it is needed, since inference never needs it
+_BITS = "asp.mask_bits"
 
 
 def state_name(parameter: Tensor, kind: Kind = "mask") -> str:
@@ -69,13 +68,9 @@ def for_recording(parameter: Tensor, kind: Kind = "mask") -> Tensor:
     return tensor
 
 
-def adopt_zeros(layer: Layer) -> None:
-    """Take the zeros of a loaded model's pruned weights as their masks."""
-    for parameter in layer.parameters():
-        if (pattern := storage_of(parameter).pattern) is not None:
-            kept = parameter.numpy() != 0
-            if not kept.any():  # a weight that starts as zeros must still be able to learn
-                np.moveaxis(kept, pattern.axis, 0)[
-                    np.arange(kept.shape[pattern.axis]) % pattern.m < pattern.keep
-                ] = True
-            parameter.annotations.update({_BITS: np.packbits(kept), LOADED: True})
+def store_compactly(parameter: Tensor, mask: NDArray[np.bool_]) -> None:
+    """As bits until it is needed, since inference never needs it."""
+    if "asp.mask" in parameter.annotations:
+        store(parameter, mask)
+    else:
+        parameter.annotations[_BITS] = np.packbits(mask)

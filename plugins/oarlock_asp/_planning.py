@@ -130,6 +130,11 @@ def _from_statistics(weight: Weight, statistics: Statistics, request: Request) -
             f"the calibration data gives {weight.names[-1]} inputs with NaN or infinity, so nothing was "
             "pruned; check the samples, and that the dense model runs on them"
         )
+    if not statistics.row_count:
+        raise ValueError(
+            f"{weight.names[-1]} saw no sample, so nothing was pruned: the batches are empty, or all "
+            "padding. A mask input that is 0 at real positions is given as NAME=0"
+        )
     if request.algorithm not in METHODS:
         mask = _by_magnitude(weight.parameter.numpy(), matrices.pattern, request.algorithm)
         error = statistics.relative_error(statistics.weight * matrices.of(mask), statistics.weight)

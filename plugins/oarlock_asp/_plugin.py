@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from oarlock import hookimpl
 from oarlock_asp._checkpoints import MaskState
-from oarlock_asp._masks import adopt_zeros
+from oarlock_asp._loading import adopt_zeros
 from oarlock_asp._pruning import require_patterns
-from oarlock_asp._training import hold_masks
+from oarlock_asp._training import hold_masks, reveal_hidden
 
 if TYPE_CHECKING:
     from collections.abc import Generator, Sequence
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import click
 
     from oarlock import Tensor
+    from oarlock.jit import TranslatedLayer
     from oarlock.nn import Layer
     from oarlock.optimizer import Optimizer
 
@@ -38,6 +39,11 @@ def oarlock_parameter_state() -> dict[str, MaskState]:
     return {"asp": MaskState()}
 
 
+@hookimpl
+def oarlock_optimizer_step_pre(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    reveal_hidden(optimizer, parameters)
+
+
 @hookimpl(trylast=True)
 def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     hold_masks(optimizer, parameters)
@@ -52,5 +58,5 @@ def oarlock_save_pre(layer: Layer) -> Generator[None, object, object]:
 
 
 @hookimpl
-def oarlock_load_post(layer: Layer) -> None:
+def oarlock_load_post(layer: TranslatedLayer) -> None:
     adopt_zeros(layer)

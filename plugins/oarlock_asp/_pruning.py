@@ -14,7 +14,7 @@ from oarlock_asp._calibration.methods import METHODS
 from oarlock_asp._exclusions import without_excluded
 from oarlock_asp._masks import state_name, store, stored
 from oarlock_asp._planning import Planned, Request, plan_pruning
-from oarlock_asp._training import KEEPS_HIDDEN, RECORDED_PATTERN, warn_of_undecorated
+from oarlock_asp._training import KEEPS_HIDDEN, MOVING_PATTERNS, warn_of_undecorated
 from oarlock_asp._weights import Weight, weights_of
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def prune_model(
         keep: In place of `n`, the weights that each group keeps.
         calibration: Batches of sample inputs, read once. Each is an array, a tuple of the arguments of
             `forward`, or a dict by name, as a Program needs.
-        mask_input: The input that marks padding, which the statistics leave out. `True` looks for one.
+        mask_input: The input that marks padding, which the statistics leave out. `True` looks for one, and
+            "NAME=0" says that it is 0 at real positions.
         permute: Whether to reorder channels first, which keeps more magnitude and the same function.
         input_spec: What to trace a Layer with for `permute`, if its first layer does not tell.
 
@@ -84,11 +85,12 @@ def prune_model(
     if with_mask and isinstance(model, Program):
         _warn_if_updated_without_masks(model, [one.weight.parameter for one in planned if not one.mask.all()])
     for one in planned:
-        carry_out(one, with_mask)
+        carry_out(one, with_mask, hides=mask_algo == "mask_1d")
     return {one.weight.parameter.name: one.mask.astype(one.weight.parameter.dtype) for one in planned}
 
 
-def carry_out(planned: Planned, with_mask: bool) -> None:
+def carry_out(planned: Planned, with_mask: bool, hides: bool = False) -> None:
+    """With `hides`, SR-STE gets the removed values. They would undo at once any choice not by magnitude."""
     parameter, mask = planned.weight.parameter, planned.mask
     before, zero = parameter.numpy(), np.zeros((), parameter.dtype)
     parameter.set_value(np.where(mask, before if planned.values is None else planned.values, zero))
@@ -97,8 +99,9 @@ def carry_out(planned: Planned, with_mask: bool) -> None:
         _release(parameter)
         return
     store(parameter, mask)
-    if KEEPS_HIDDEN in parameter.annotations or stored(parameter, "hidden") is not None:
-        store(parameter, np.where(mask, zero, before), "hidden")
+    if (hidden := stored(parameter, "hidden")) is not None or KEEPS_HIDDEN in parameter.annotations:
+        dense = before if hidden is None else before + hidden.numpy()
+        store(parameter, np.where(mask | (not hides), zero, dense), "hidden")
 
 
 def remove_masks(model: Layer | Program) -> None:
@@ -160,11 +163,11 @@ def _release(parameter: Tensor) -> None:
 
 
 def _require_recorded_pattern(program: Program, weights: Sequence[Weight], keep: int, m: int) -> None:
-    read = {value.name for node in program.nodes for value in node.inputs}
-    if (keep, m) != RECORDED_PATTERN and any(state_name(one.parameter, "hidden") in read for one in weights):
+    recorded = program.annotations.get(MOVING_PATTERNS, {})
+    if others := {recorded.get(weight.parameter.name, (keep, m)) for weight in weights} - {(keep, m)}:
         raise ValueError(
-            f"this Program has recorded SR-STE for 2:4, so nothing was pruned to {keep}:{m}; for that, "
-            "build the model as a Layer, and prune it before recording"
+            "this Program has recorded SR-STE for {}:{}, so nothing was pruned; for another pattern, prune "
+            "before minimize".format(*others.pop())
         )
 
 

@@ -1,9 +1,9 @@
 """SR-STE: masks that move while a model trains.
 
 From Zhou and others, "Learning N:M Fine-grained Structured Sparse Neural Networks From Scratch", 2021. The
-paper keeps a dense weight and masks it in each forward pass. Here the parameter is the masked weight and the
-rest is kept beside it, so the model is sparse at every moment and the straight-through gradient is the
-plain one.
+paper keeps a dense weight and masks it in each forward pass. Here the parameter is the masked weight, and the
+rest is kept beside it and put back only for the update. So the model is sparse whenever it runs, and the
+straight-through gradient is the plain one.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from oarlock.extension import NMPattern
 
 
 def move_mask(parameter: Tensor, mask: Tensor, hidden: Tensor, pattern: NMPattern, decay: Tensor) -> None:
-    """After an update, which has left its step for the hidden values in the parameter's zeros."""
-    dense = parameter + hidden * (1 - decay).astype(hidden.dtype)
+    """After an update of the dense weight."""
+    dense = parameter - hidden * decay.astype(hidden.dtype)
     is_pruned = ~mask.all()  # a Program is recorded before its weights are chosen
     kept = _largest_in_groups(abs(dense), pattern) | ~is_pruned
     oarlock.assign(oarlock.where(kept, 0, dense), hidden)

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Decorated = TypeVar("Decorated", bound=Optimizer)
 
 KEEPS_HIDDEN = "asp.keeps_hidden"  # on a parameter: pruning hides its values, and does not drop them
-RECORDED_PATTERN = (2, 4)  # what SR-STE records for a weight that is not pruned yet
+MOVING_PATTERNS = "asp.moving_patterns"  # on a Program: what SR-STE keeps of how many, by parameter name
+_RECORDED_PATTERN = (2, 4)  # what SR-STE records for a weight that is not pruned yet
 _HOLDS_MASKS = "asp.holds_masks"
 _SR_STE_DECAY = "asp.sr_ste_decay"
 _WARNED = "asp.warned"
@@ -55,42 +56,57 @@ def decorate(optimizer: Decorated, *, sr_ste: bool = False, sr_ste_decay: float 
     return optimizer
 
 
-def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    """The end of an optimizer's step."""
-    axes: dict[Tensor, int | None] = {}
-    if not optimizer.annotations.get(_HOLDS_MASKS):
-        _warn_if_masked(optimizer, [one for one in parameters if LOADED not in one.annotations])
-        depends_on(lambda: sum(map(_has_eager_mask, parameters)))  # so that pruning later warns too
-        held = [one for one in parameters if LOADED in one.annotations]
-    elif oarlock.in_dynamic_mode():
-        held = [one for one in parameters if stored(one) is not None]
-    else:  # pruning may come after recording, so every weight that could be pruned gets a mask
-        axes = {one.parameter: one.axis for one in weights_of(default_main_program()) if one.axis is not None}
-        held = [one for one in parameters if one in axes or _has_eager_mask(one)]
-        others = [one for one in parameters if one.ndim > 1 and one not in axes]
-        depends_on(lambda: [_has_eager_mask(one) for one in others])
+def reveal_hidden(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    """The start of a step. Under SR-STE the optimizer updates, and decays, the dense weight."""
+    if _SR_STE_DECAY in optimizer.annotations:
+        for parameter, pattern in _held(optimizer, parameters).items():
+            if pattern is not None:
+                oarlock.assign(parameter + for_recording(parameter, "hidden"), parameter)
 
-    decay = optimizer.annotations.get(_SR_STE_DECAY)
+
+def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    """The end of a step."""
+    held, decay = _held(optimizer, parameters), optimizer.annotations.get(_SR_STE_DECAY)
     if decay is not None:
-        depends_on(lambda: (optimizer.annotations.get(_SR_STE_DECAY), *map(_eager_pattern, held)))
+        depends_on(lambda: (optimizer.annotations.get(_SR_STE_DECAY), *map(_pattern_of, held)))
         if not held:
             warnings.warn("sr_ste has no mask to move; choose the weights with asp.prune_model", stacklevel=2)
-    for parameter in held:
+    for parameter, pattern in held.items():
         mask = stored(parameter) if oarlock.in_dynamic_mode() else for_recording(parameter)
         assert mask is not None
-        if decay is not None and (pattern := _moving_pattern(parameter, axes.get(parameter))):
+        if decay is not None and pattern is not None:
             hidden = for_recording(parameter, "hidden")
             move_mask(parameter, mask, hidden, pattern, optimizer.rate_for(parameter) * decay)
         else:  # a product with the mask would turn an infinite update into NaN, not zero
             oarlock.assign(oarlock.where(mask, parameter, 0), parameter)
 
 
-def _eager_pattern(parameter: Tensor) -> NMPattern | None:
-    return None if is_symbolic(parameter) else storage_of(parameter).pattern
+def _held(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[Tensor, NMPattern | None]:
+    """The parameters whose masks this optimizer holds, each with the pattern in which SR-STE moves it."""
+    if not optimizer.annotations.get(_HOLDS_MASKS):
+        _warn_if_masked(optimizer, [one for one in parameters if LOADED not in one.annotations])
+        depends_on(lambda: sum(map(_has_eager_mask, parameters)))  # so that pruning later warns too
+        return {one: None for one in parameters if LOADED in one.annotations}
+    if oarlock.in_dynamic_mode():
+        return {one: _pattern_of(one) for one in parameters if stored(one) is not None}
+    # Pruning may come after recording, so every weight that could be pruned gets a mask.
+    presumed: dict[Tensor, NMPattern] = {
+        weight.parameter: NMPattern(*_RECORDED_PATTERN, weight.axis)
+        for weight in weights_of(default_main_program())
+        if weight.axis is not None
+    }
+    others = [one for one in parameters if one.ndim > 1 and one not in presumed]
+    depends_on(lambda: [_has_eager_mask(one) for one in others])
+    held = [one for one in parameters if one in presumed or _has_eager_mask(one)]
+    patterns = {one: _pattern_of(one) or presumed.get(one) for one in held}
+    if _SR_STE_DECAY in optimizer.annotations:
+        recorded = default_main_program().annotations.setdefault(MOVING_PATTERNS, {})
+        recorded.update({one.name: (p.keep, p.m) for one, p in patterns.items() if p is not None})
+    return patterns
 
 
-def _moving_pattern(parameter: Tensor, axis: int | None) -> NMPattern | None:
-    return _eager_pattern(parameter) or (None if axis is None else NMPattern(*RECORDED_PATTERN, axis))
+def _pattern_of(parameter: Tensor) -> NMPattern | None:
+    return None if is_symbolic(parameter) and stored(parameter) is None else storage_of(parameter).pattern
 
 
 def _has_eager_mask(parameter: Tensor) -> bool:

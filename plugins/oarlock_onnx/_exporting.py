@@ -12,7 +12,7 @@ import oarlock
 from oarlock.extension import Dim, Spec, storage_of
 from oarlock_onnx._emitters import Builder, emit_nodes, unknown_ops
 from oarlock_onnx._errors import UnsupportedModelError
-from oarlock_onnx._files import PATTERNS_KEY, write_model
+from oarlock_onnx._files import KINDS_KEY, PATTERNS_KEY, write_model
 from oarlock_onnx._support import NEWEST_OPSET
 
 if TYPE_CHECKING:
@@ -43,11 +43,15 @@ def export_model(layer: TranslatedLayer, path: Path, opset: int) -> None:
         builder.declare_sizes(name, program.var(name).spec.shape)
 
     paths = {tensor: key for key, tensor in reversed(layer.state_dict().items())}
-    patterns = {}
+    kinds, patterns = {}, {}
     for value in read:
         if value.kind == "state":
             tensor = program.var(value.name)
             names[value] = builder.stored(paths.get(tensor), tensor.numpy())
+            if isinstance(tensor, oarlock.Parameter):
+                kinds[names[value]] = "parameter" if tensor.trainable else "frozen"
+            elif tensor in paths:
+                kinds[names[value]] = "buffer"
             if pattern := storage_of(tensor).pattern:
                 patterns[names[value]] = [pattern.keep, pattern.m, pattern.axis]
     emit_nodes(builder, program.nodes, names)
@@ -63,8 +67,7 @@ def export_model(layer: TranslatedLayer, path: Path, opset: int) -> None:
         producer_name="oarlock",
         producer_version=oarlock.__version__,
     )
-    if patterns:
-        helper.set_model_props(model, {PATTERNS_KEY: json.dumps(patterns)})
+    helper.set_model_props(model, {KINDS_KEY: json.dumps(kinds), PATTERNS_KEY: json.dumps(patterns)})
     write_model(model, builder.arrays, path)
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 PATTERNS_KEY = "oarlock.pruned"  # in a model's metadata: JSON of [keep, m, axis] by initializer
+KINDS_KEY = "oarlock.kinds"  # and of "parameter", "frozen" or "buffer"; the others are constants
 _OLDEST_OPSET = 13
 _DTYPES = ("BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")
 _LARGEST_INLINE_BYTES = 1_900_000_000  # protobuf stops at 2 GiB

@@ -38,8 +38,8 @@ def import_model(path: Path) -> TranslatedLayer:
     model = read_model(path)
     require_support(model, path)
     stored = {tensor.name for tensor in model.graph.initializer}
-    specs = [_input_spec(value) for value in model.graph.input if value.name not in stored]
     try:
+        specs = [_input_spec(value) for value in model.graph.input if value.name not in stored]
         with np.errstate(all="ignore"):
             layer = translate(_Graph(model, path, specs), specs, source=path.name)
     except UnsupportedModelError as error:
@@ -179,7 +179,9 @@ class _Graph(nn.Layer):
         if value is None or known_as is None:
             return value if value is None else _as_tensor(value)
         if isinstance(value, Tensor) and is_symbolic(value):
-            raise UnsupportedModelError(f"its input {known_as!r} depending on the data, not just on shapes")
+            raise UnsupportedModelError(
+                f"its input {known_as!r} depending on the data, or on fractions of sizes"
+            )
         return items_of(value).tolist()
 
 

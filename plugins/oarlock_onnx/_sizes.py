@@ -57,10 +57,17 @@ def is_negative(size: Size) -> bool:
 
 def _quotient(total: Size, part: Size) -> Size:
     """ONNX rounds towards zero."""
-    if total // part * part == total:
+    if total // part * part == total or (larger(total, 0) == total and larger(part, 0) == part):
         return total // part
     magnitude = larger(total, 0) // _magnitude(part) - larger(-total, 0) // _magnitude(part)
     return -magnitude if isinstance(part, int) and part < 0 else magnitude
+
+
+def _power(base: Size, exponent: Size) -> Size:
+    if isinstance(exponent, Dim) or exponent not in (1, 2, 3):
+        raise UndecidedError
+    product: Size = math.prod([base] * int(exponent))
+    return product
 
 
 def _magnitude(size: Size) -> Size:
@@ -81,6 +88,7 @@ _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Mul": operator.mul,
     "Div": _quotient,
     "Mod": lambda total, part: total - total // part * part,
+    "Pow": _power,
     "Neg": operator.neg,
     "Abs": _magnitude,
     "Max": lambda *sizes: functools.reduce(larger, sizes),

@@ -12,7 +12,7 @@ import numpy as np
 import oarlock
 from oarlock import Tensor, nn
 from oarlock.extension import NMPattern, eager_mode, is_float, storage_of
-from oarlock_onnx._files import PATTERNS_KEY
+from oarlock_onnx._files import KINDS_KEY, PATTERNS_KEY
 from oarlock_onnx._support import all_nodes
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ _ROLES = {
     ("BatchNormalization", 3): "running_mean",
     ("BatchNormalization", 4): "running_var",
 }
-_GENERATED = re.compile(r"onnx::.*|/.*|_?(v|val|const|permute|t|transpose)?_?\d+")
+_GENERATED = re.compile(r"onnx::.*|/.*|\d+|\w*_\d+")
+_BUFFER = re.compile(r".*(inv_freq|mask|_cached)|pe|mean|std")
+_LEARNT = re.compile(r".*(alpha|beta|bias|gain|gamma|scale|temperature|weight)")
 
 
 class Weights:
@@ -43,6 +45,7 @@ class Weights:
         self._taken = {tensor.name for tensor in model.graph.initializer}
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         self._patterns = json.loads(metadata.get(PATTERNS_KEY, "{}"))
+        self._kinds = json.loads(metadata.get(KINDS_KEY, "null"))
         self._stored: set[Tensor] = set()
 
     def is_stored(self, tensor: object) -> bool:
@@ -50,26 +53,48 @@ class Weights:
         return isinstance(tensor, Tensor) and tensor in self._stored
 
     def tensor(self, name: str, array: NDArray[Any], *, is_initializer: bool) -> Tensor:
+        role, reader = self._role(name)
+        kind = (
+            self._likely_kind(name, array, role, is_initializer)
+            if self._kinds is None
+            else self._kinds.get(name)
+        )
         with eager_mode():
             tensor = oarlock.to_tensor(array)
-            role, reader = self._role(name)
-            named = is_initializer and not _GENERATED.fullmatch(name)
-            # Exporters also store masks and folded numbers as initializers, under generated names.
-            learnt = role is not None or (named and (array.size > 1 or name.endswith(("weight", "bias"))))
-            learnt = learnt or (is_initializer and array.size > 1 and _has_many_values(array))
-            if not (learnt and is_float(array.dtype) and self.readers[name]):
+            if kind is None or not self.readers[name]:
                 return tensor
-            path = self._path(name, role, reader)
-            if role in ("running_mean", "running_var"):
+            path = self._path(name, role or "weight", reader or self.readers[name][0][0])
+            if kind == "buffer":
                 self._owner.register_buffer(path, tensor)
             else:
-                tensor = oarlock.create_parameter(array.shape, array.dtype, path, lambda _: tensor)
-                self._owner.add_parameter(path, tensor)
+                tensor = parameter = oarlock.create_parameter(
+                    array.shape, array.dtype, path, lambda _: tensor
+                )
+                parameter.trainable = kind != "frozen"
+                self._owner.add_parameter(path, parameter)
         if name in self._patterns:
             pattern = NMPattern(*self._patterns[name])
             storage_of(tensor).pattern = None if pattern.violations(array) else pattern  # edited elsewhere
         self._stored.add(tensor)
         return tensor
+
+    def _likely_kind(
+        self, name: str, array: NDArray[Any], role: str | None, is_initializer: bool
+    ) -> str | None:
+        """ONNX does not say what was trained. Exporters also store buffers, masks and folded numbers."""
+        if not is_float(array.dtype) or not array.size:
+            return None
+        if role is not None:
+            is_filler = not is_initializer and (array == array.flat[0]).all()
+            return None if is_filler else "buffer" if role.startswith("running") else "parameter"
+        if not is_initializer:
+            return None
+        if _GENERATED.fullmatch(name):
+            return "parameter" if _has_many_values(array) else None
+        is_mask = array.ndim > 1 and array.min() != array.max() and not _has_many_values(array)
+        if is_mask or _BUFFER.fullmatch(name.rpartition(".")[2]):
+            return "buffer"
+        return "parameter" if array.size > 1 or "." in name or _LEARNT.fullmatch(name) else None
 
     def _role(self, name: str) -> tuple[str | None, onnx.NodeProto | None]:
         for node, position in self.readers[name]:
@@ -79,8 +104,8 @@ class Weights:
                 return further
         return None, None
 
-    def _path(self, name: str, role: str | None, reader: onnx.NodeProto | None) -> str:
-        module = _module_of(reader) if reader is not None and _GENERATED.fullmatch(name) else ""
+    def _path(self, name: str, role: str, reader: onnx.NodeProto) -> str:
+        module = _module_of(reader) if _GENERATED.fullmatch(name) else ""
         stem = path = f"{module}.{role}" if module else name
         count = 0
         while (path != name and path in self._taken) or hasattr(self._owner, path):

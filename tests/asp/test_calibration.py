@@ -137,6 +137,7 @@ def test_padded_positions_are_left_out(algorithm, layout):
     batches, rows = [], []
     for seed, shape in enumerate([(7, 7), (9, 5), (3, 11)]):
         x, real = correlated(np.prod(shape), 8, seed).reshape(*shape, 8), normal(*shape, seed=seed) > 0
+        real[0] = True
         batches.append({"x": np.where(real[..., None], x, 100 * normal(*x.shape)), "token_mask": real})
         rows.append((x[real][None], np.ones((1, real.sum()), bool)))
 
@@ -147,6 +148,39 @@ def test_padded_positions_are_left_out(algorithm, layout):
     assert_close(result(batches), result(rows), 1e-3)
     assert_close(result(batches, mask_input="token_mask"), result(rows), 1e-3)
     assert not np.allclose(result(batches, mask_input=False), result(rows), atol=1e-2)
+
+
+LEFT_PADDED = np.arange(7) >= np.arange(6)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("mask", "options"),
+    [
+        (LEFT_PADDED, {}),
+        (~LEFT_PADDED, {"mask_input": "token_mask=0"}),
+        (np.where(LEFT_PADDED, 0, -1e9).astype("float32")[:, None, None], {}),
+    ],
+)
+def test_other_forms_of_mask(mask, options):
+    x = correlated(42, 8).reshape(6, 7, 8)
+    unpadded = [(x[LEFT_PADDED][None], np.ones((1, LEFT_PADDED.sum()), bool))]
+    expected = pruned(lambda: Tagger("plain"), mask_algo="sparsegpt", calibration=unpadded)
+    model = pruned(lambda: Tagger("plain"), mask_algo="sparsegpt", calibration=[(x, mask)], **options)
+    assert_close(model.first.weight, expected.first.weight, 1e-3)
+
+
+def test_masks_that_cannot_be_followed_say_so():
+    x, ones = normal(5, 5, 8), np.ones((5, 5), bool)
+    with pytest.warns(UserWarning, match="every position counts"):
+        asp.prune_model(Tagger("plain"), mask_algo="wanda", calibration=[(x, np.tril(ones))])
+    with pytest.raises(ValueError, match="use another batch size"):
+        asp.prune_model(Tagger("positions first"), mask_algo="wanda", calibration=[(x, ones)])
+    with pytest.raises(ValueError, match="as token_mask=1 or token_mask=0"):
+        asp.prune_model(Tagger("plain"), mask_algo="wanda", calibration=[(normal(6, 7, 8), ~LEFT_PADDED)])
+    with pytest.raises(ValueError, match="saw no sample"):
+        asp.prune_model(
+            Tagger("plain"), mask_algo="wanda", calibration=[(x, ones)], mask_input="token_mask=0"
+        )
 
 
 @pytest.mark.parametrize("name", ["bert-script", "bert-dynamo", "gpt2-script", "gpt2-dynamo"])

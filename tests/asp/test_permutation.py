@@ -28,7 +28,7 @@ def check(build, inputs, monkeypatch, **options):
     expected = plain(*inputs).numpy()
     asp.prune_model(plain)
     asp.prune_model(permuted, permute=True, **options)
-    monkeypatch.setattr("oarlock_asp._pruning.carry_out", lambda *_: None)
+    monkeypatch.setattr("oarlock_asp._pruning.carry_out", lambda *_, **__: None)
     asp.prune_model(only_permuted, permute=True, **options)
     assert_close(only_permuted(*inputs), expected)
     return kept_magnitude(permuted) / kept_magnitude(plain) - 1
@@ -130,3 +130,10 @@ def test_an_earlier_pruning_survives():
 def test_a_layer_that_cannot_be_guessed_asks_for_its_inputs():
     with pytest.raises(ValueError, match="`input_spec` must give"):
         asp.prune_model(nn.TransformerEncoderLayer(16, 2, 32), permute=True)
+
+
+def test_channels_that_training_alone_scales_stay():
+    model = Between(lambda h: h * model.gain if model.training else h)
+    model.gain = oarlock.create_parameter([16])
+    with pytest.warns(UserWarning, match="changed nothing"):
+        asp.prune_model(model, permute=True)

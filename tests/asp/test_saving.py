@@ -137,3 +137,34 @@ def test_a_loaded_weight_of_zeros_still_learns(path):
     loaded(oarlock.ones([1, 8])).sum().backward()
     oarlock.optimizer.SGD(parameters=loaded.parameters()).step()
     assert asp.calculate_density(loaded.parameters()[0]) == 0.5
+
+
+def test_a_loaded_models_masks_follow_the_weights_that_it_is_given(path):
+    first, other = mlp(8, 4), mlp(8, 4)
+    for model in (first, other):
+        asp.prune_model(model)
+    jit.save(first, path, [InputSpec([None, 8])])
+    loaded = jit.load(path).train()
+    optimizer = oarlock.optimizer.SGD(parameters=loaded.parameters())
+
+    def zeros_after_a_step(state):
+        loaded.set_state_dict(state)
+        loaded(normal(3, 8)).sum().backward()
+        optimizer.step()
+        return loaded.parameters()[0].numpy() == 0
+
+    np.testing.assert_array_equal(zeros_after_a_step(other.state_dict()), other[0].weight.numpy() == 0)
+    with pytest.warns(UserWarning, match="0.weight is no longer 2:4"):
+        assert not zeros_after_a_step(mlp(8, 4).state_dict()).any()
+
+
+def test_zeros_from_elsewhere_are_held_unless_they_are_there_by_chance(path):
+    model = mlp(8, 8, 8)
+    asp.prune_model(model)
+    asp.remove_masks(model)
+    model[2].weight.set_value(np.eye(8, dtype="float32"))
+    jit.save(model, path, [InputSpec([None, 8])])
+    loaded = jit.load(path).train()
+    loaded(normal(30, 8)).sum().backward()
+    oarlock.optimizer.SGD(parameters=loaded.parameters()).step()
+    assert [asp.calculate_density(one) > 0.5 for one in loaded.parameters()[::2]] == [False, True]

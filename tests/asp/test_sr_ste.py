@@ -10,7 +10,7 @@ X, Y = normal(32, 10), normal(32, 6)
 RATE, DECAY = 0.5, 0.05
 
 
-def as_in_the_paper(dense, steps, keep=2, m=4):
+def as_in_the_paper(dense, steps, keep=2, m=4, weight_decay=0):
     """A dense weight, masked anew in each step. Gives the last masked weight, and the mask's changes."""
 
     def mask_of(weight):
@@ -20,7 +20,9 @@ def as_in_the_paper(dense, steps, keep=2, m=4):
     first = mask_of(dense)
     for _ in range(steps):
         mask = mask_of(dense)
-        dense = dense - RATE * (X.T @ (X @ (dense * mask) - Y) * 2 / Y.size + DECAY * ~mask * dense)
+        dense = dense - RATE * (
+            X.T @ (X @ (dense * mask) - Y) * 2 / Y.size + (DECAY * ~mask + weight_decay) * dense
+        )
     return dense * mask_of(dense), (mask_of(dense) != first).sum()
 
 
@@ -37,8 +39,10 @@ def trainer(layer, optimizer):
 @pytest.mark.parametrize(("keep", "m"), [(2, 4), (1, 3)])
 def test_a_layer_follows_the_paper(mode, keep, m):
     layer = nn.Linear(10, 6, bias_attr=False)
-    expected, changes = as_in_the_paper(layer.weight.numpy(), 12, keep, m)
-    optimizer = asp.decorate(oarlock.optimizer.SGD(RATE, layer.parameters()), sr_ste=True, sr_ste_decay=DECAY)
+    expected, changes = as_in_the_paper(layer.weight.numpy(), 12, keep, m, weight_decay=0.1)
+    optimizer = asp.decorate(
+        oarlock.optimizer.SGD(RATE, layer.parameters(), 0.1), sr_ste=True, sr_ste_decay=DECAY
+    )
     asp.prune_model(layer, keep=keep, m=m)
     step = trainer(layer, optimizer) if mode == "eager" else oarlock.jit.to_static(trainer(layer, optimizer))
     for _ in range(12):
@@ -63,6 +67,26 @@ def test_a_program_follows_the_paper_and_leaves_what_is_excluded(engine):
         exe.run(main, {"x": X, "y": Y})
     assert_close(main.var("a.w_0"), expected)
     assert main.var("b.w_0").numpy().all()
+
+
+def test_a_program_pruned_first_keeps_its_pattern():
+    with static.program_guard(main := static.Program(), startup := static.Program()):
+        loss = static.nn.fc(static.data("x", [None, 10]), 6).square().mean()
+    (exe := static.Executor()).run(startup)
+    asp.prune_model(main, keep=1)
+    with static.program_guard(main, static.Program()):
+        asp.decorate(oarlock.optimizer.SGD(RATE), sr_ste=True).minimize(loss)
+    exe.run(main, {"x": X})
+    assert most_in_a_group(main.all_parameters()[0]) == 1
+
+
+def test_it_starts_from_a_calibrated_choice():
+    layer = nn.Linear(10, 6)
+    optimizer = asp.decorate(oarlock.optimizer.SGD(0.0, layer.parameters()), sr_ste=True)
+    asp.prune_model(layer, mask_algo="sparsegpt", calibration=[X * normal(10)])
+    before = layer.weight.numpy()
+    trainer(layer, optimizer)()
+    np.testing.assert_array_equal(layer.weight, before)
 
 
 def test_a_convolution_stays_sparse_along_its_channels(tmp_path):

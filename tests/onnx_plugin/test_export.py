@@ -133,3 +133,12 @@ def test_a_plugins_op_is_exported_as_its_parts(path, oarlock_plugins):
 def test_bad_options(path, options, message):
     with pytest.raises(ValueError, match=message):
         export(mlp(4, 4), path, [InputSpec([None, 4])], **options)
+
+
+def test_what_is_trained_survives(path):
+    model = Calling(lambda x: model.body(x) * model.factor + oarlock.to_tensor([1.0, 2, 3, 4]))
+    model.body = nn.Linear(4, 4, bias_attr=oarlock.ParamAttr(trainable=False))
+    model.register_buffer("factor", oarlock.randn([4]))
+    export(model, path, [InputSpec([None, 4])])
+    state = {name: tensor.stop_gradient for name, tensor in load(path).state_dict().items()}
+    assert state == {"body.weight": False, "body.bias": True, "factor": True}

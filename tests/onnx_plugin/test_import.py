@@ -212,3 +212,25 @@ def test_without_the_package_the_error_names_the_extra(tmp_path):
             print(error)
     """
     assert "oarlock[onnx]" in python(code, cwd=tmp_path).stdout
+
+
+def test_buffers_and_learnt_numbers_are_told_apart(path):
+    text = """g (float[4, 4] x) => (float[4, 4] y) {
+        a = Mul(x, tril)
+        b = Mul(a, logit_scale)
+        c = Add(b, inv_freq)
+        d = ReduceL2(c)
+        y = Mul(a, d)
+    }"""
+    arrays = {
+        "tril": np.tri(4, dtype="float32"),
+        "logit_scale": np.ones((), "float32"),
+        "inv_freq": np.zeros(4, "float32"),
+    }
+    model = load(write_graph(path, text, **arrays)).train()
+    assert ([name for name, _ in model.named_parameters()], list(model.state_dict())) == (
+        ["logit_scale"],
+        list(arrays),
+    )
+    model(np.zeros((4, 4), "float32")).sum().backward()
+    assert model.parameters()[0].grad.item() == 0  # and not NaN, from the length of zeros

@@ -37,7 +37,7 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
     "--batch",
     "batches",
     multiple=True,
-    type=click.IntRange(1),
+    type=click.IntRange(1, 1 << 24),
     help="Samples in a call; repeatable.  [default: 1 and 8]",
 )
 @click.option(

@@ -46,7 +46,7 @@ def plain_errors() -> Iterator[None]:
         )
         try:
             yield
-        except (ImportError, IndexError, OSError, ValueError) as error:
+        except (ImportError, IndexError, MemoryError, OSError, ValueError) as error:
             raise click.ClickException(
                 printable("\n".join([str(error), *getattr(error, "__notes__", ())]))
             ) from error

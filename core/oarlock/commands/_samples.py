@@ -31,13 +31,17 @@ def read_samples(path: Path, specs: Sequence[InputSpec]) -> list[NDArray[Any]]:
         f"The model expects {describe_inputs(specs)}. Save one array for each with numpy.savez, under "
         "that name, with the samples along the first axis"
     )
+    if scalars := [spec.name for spec in specs if not spec.shape]:
+        raise ValueError(
+            f"the inputs {scalars} have no axis for samples; export the model with them as constants"
+        )
     found, names = _read_arrays(path, expected), [str(spec.name) for spec in specs]
     if found.keys() != set(names):
         raise ValueError(f"{path} holds the arrays {list(found)}, and not {names}. {expected}")
     sizes: dict[object, int] = {}
     for name, spec in zip(names, specs, strict=True):
         array = found[name]
-        fits = array.ndim == len(spec.shape) > 0 and all(
+        fits = array.ndim == len(spec.shape) and all(
             got == (sizes.setdefault(want, got) if isinstance(want, Dim) else want)
             for want, got in zip(spec.shape[1:], array.shape[1:], strict=True)
         )

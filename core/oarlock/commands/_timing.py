@@ -26,6 +26,6 @@ def latencies(
                 start = time.perf_counter()
                 model(*inputs)
                 own.append(time.perf_counter() - start)
-                if start + own[-1] > deadline:
+                if not start + own[-1] < deadline:
                     break
     return [statistics.median(own) for own in times]

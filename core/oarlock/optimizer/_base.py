@@ -237,10 +237,12 @@ class Optimizer(abc.ABC):
             if not self._groups:
                 self._recorded[parameter] = None
         with oarlock.no_grad(), recording_role("optimize"), converting_inputs(None):
+            parameters = [parameter for parameter, _ in params_grads]
+            notify("oarlock_optimizer_step_pre", optimizer=self, parameters=parameters)
             for options, pairs in by_group.values():
                 for parameter, grad in options["grad_clip"](pairs) if options["grad_clip"] else pairs:
                     self._update(parameter, grad, self.options_for(parameter, options))
-            notify("oarlock_optimizer_step", optimizer=self, parameters=[one for one, _ in params_grads])
+            notify("oarlock_optimizer_step", optimizer=self, parameters=parameters)
 
     def _update(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
         variables = {"": parameter, **self._slots_of(parameter)}

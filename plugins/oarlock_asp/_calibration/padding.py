@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import attrs
 import numpy as np
 
 if TYPE_CHECKING:
@@ -11,44 +13,79 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
+_HIDING = -1e3  # a mask that is added to scores is at most this at padding
+
 
 class MaskInput(NamedTuple):
-    """An input `[samples, positions]` that tells real positions from padding."""
+    """An input `[samples, positions]`, perhaps with axes of 1 between, and its value at real ones."""
 
     name: str
-    padding_value: int
+    real_value: int
 
     def real(self, batch: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
-        real: NDArray[np.bool_] = batch[self.name] != self.padding_value
+        array = batch[self.name]
+        real: NDArray[np.bool_] = array.reshape(len(array), array.shape[-1]) == self.real_value
         return real
 
 
+@attrs.define
+class _Evidence:
+    """What holds of one input in all batches."""
+
+    binary: bool = True
+    additive: bool = True
+    causal: bool = True
+    full_rows: set[int] = attrs.field(factory=set)  # the values that some sample has everywhere
+
+    def add(self, array: NDArray[Any]) -> None:
+        if array.ndim < 2 or any(size != 1 for size in array.shape[1:-1]):
+            self.binary = self.additive = False
+            return
+        rows = array.reshape(len(array), array.shape[-1])
+        self.binary &= bool(np.isin(rows, (0, 1)).all())
+        self.additive &= bool(((rows == 0) | (rows.astype(float) <= _HIDING)).all())
+        self.causal &= len(rows) > 2 and np.array_equal(rows == rows[:1, :1], np.tri(len(rows), dtype=bool))
+        self.full_rows |= {value for value in (0, 1) if (rows == value).all(axis=1).any()}
+
+    def real_value(self, name: str) -> int:
+        """By convention a padding mask is 1 at padding, and any other is 0 there."""
+        usual = int(self.binary and "pad" not in name.lower())
+        if self.full_rows == {1 - usual} and "attention" not in name.lower():
+            raise ValueError(
+                f"if {name!r} is {usual} at real positions, as its name suggests, some samples are all "
+                f"padding and none is full; give the mask input as {name}=1 or {name}=0, with its value at real positions"
+            )
+        return usual
+
+
 def find_mask_input(batches: Iterable[Mapping[str, NDArray[Any]]], chosen: str | bool) -> MaskInput | None:
-    """`chosen` is a name, `False` for none, or `True` for the matrix of 0 and 1 with "mask" in its name."""
+    """`chosen` is "NAME", "NAME=0", "NAME=1", `True` for the one named like a mask, or `False` for none."""
     if chosen is False:
         return None
-    binary: dict[str, bool] = {}
-    starts_with_zero: dict[str, bool] = {}
+    seen: dict[str, _Evidence] = {}
     for batch in batches:
         for name, array in batch.items():
-            binary[name] = binary.get(name, True) and array.ndim == 2 and bool(np.isin(array, (0, 1)).all())
-            starts_with_zero[name] = (
-                binary[name] and starts_with_zero.get(name, True) and not array[:, :1].any()
+            seen.setdefault(name, _Evidence()).add(array)
+    usable = [name for name, one in seen.items() if one.binary or one.additive]
+    if chosen is not True:
+        name, value = (chosen[:-2], int(chosen[-1])) if chosen.endswith(("=0", "=1")) else (chosen, None)
+        if name not in usable:
+            raise ValueError(
+                f"the mask input must be a matrix of 0 and 1, [samples, positions], but {name!r} is not; "
+                f"of the inputs {list(seen)}, {usable or 'none'} would do"
             )
-    if chosen is not True and not binary.get(chosen):
-        raise ValueError(
-            f"the mask input must be a matrix of 0 and 1, [samples, positions], but {chosen!r} is not; of "
-            f"the inputs {list(binary)}, {[name for name in binary if binary[name]] or 'none'} would do"
-        )
-    names = (
-        [name for name in binary if binary[name] and "mask" in name.lower()] if chosen is True else [chosen]
-    )
+        return MaskInput(name, seen[name].real_value(name) if value is None else value)
+    named = [name for name in seen if "mask" in name.lower()]
+    names = [name for name in named if name in usable and not seen[name].causal]
     if len(names) > 1:
         raise ValueError(f"any of {names} could mark the padding; choose one as the mask input, or none")
-    # A padding mask, as torch's attention takes, has 1 where an attention mask has 0.
-    return (
-        MaskInput(names[0], int("pad" in names[0].lower() and starts_with_zero[names[0]])) if names else None
-    )
+    if named and not names:
+        warnings.warn(
+            f"{named} do not mark each sample's padding, so every position counts; choose a mask input, "
+            "or none",
+            stacklevel=4,
+        )
+    return MaskInput(names[0], seen[names[0]].real_value(names[0])) if names else None
 
 
 def real_rows(

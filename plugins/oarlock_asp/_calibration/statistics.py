@@ -70,11 +70,12 @@ class Statistics:
         self.gram: Floats = np.zeros((groups, inputs, inputs))
         self.drift: Floats = np.zeros(self.weight.shape)
         self._waiting: list[tuple[Floats, Floats | None]] = []
-        self._rows_waiting = 0
+        self._rows_waiting = self.row_count = 0
 
     def add(self, rows: Floats, lacking: Floats | None) -> None:
         self._waiting.append((rows, lacking))
         self._rows_waiting += rows.shape[1]
+        self.row_count += rows.shape[1]
         if self._rows_waiting >= _ROWS_AT_ONCE:
             self.settle()
 

@@ -50,6 +50,14 @@ class Walk:
         self._feeds = {v.name: v for node in self._nodes for v in node.inputs if v.kind == "feed"}
         if missing := [name for name in self._feeds if name not in batches.layouts[0]]:
             raise ValueError(f"the calibration batches lack the inputs {missing}, so nothing was pruned")
+        if mask is not None:
+            samples, *_, positions = graph.program.var(mask.name).spec.shape
+            orders = (node.attributes["order"] for node in self._nodes if node.op.name == "transpose")
+            if samples == positions != 1 and any(len(order) > 2 and order[:2] == (1, 0) for order in orders):
+                raise ValueError(
+                    "this model swaps samples and positions, and every batch has equally many of both, "
+                    "so its padding cannot be told; use another batch size"
+                )
         self._pruned: dict[Value, Tensor] = {}
         self._differing: set[Value] = set()
 
@@ -187,7 +195,7 @@ class Walk:
             shapes.append(value.spec.shape)
         shapes = list(dict.fromkeys(shapes))
         assert self._mask is not None
-        samples, positions = self._graph.program.var(self._mask.name).spec.shape
+        samples, *_, positions = self._graph.program.var(self._mask.name).spec.shape
         nearest = next((shape[:2] for shape in shapes if len(shape) > 2), None)
         flipped = samples != positions and nearest == (positions, samples)
         count = int(np.prod(resolve(shapes[0][:-1], sizes)))

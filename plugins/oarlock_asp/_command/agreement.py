@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.extension import is_float
 from oarlock_asp._command.outcome import Agreement
-from oarlock_asp._command.samples import Batcher, count_of, outputs_of, real_part
+from oarlock_asp._command.samples import Batcher, count_of, outputs_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -58,15 +58,14 @@ def _relative(lost: float, whole: float) -> float | None:
 def measure_agreement(
     dense: TranslatedLayer, pruned: TranslatedLayer, batcher: Batcher, samples: Arrays
 ) -> list[Agreement]:
-    tallies = {name: _Tally() for name in dense.output_names}
+    tallies = [_Tally() for _ in dense.output_names]
     for batch in batcher.batches(samples):
-        real = batcher.mask.real(batch) if batcher.mask else None
-        for tally, *pair in zip(
-            tallies.values(), outputs_of(dense, batch), outputs_of(pruned, batch), strict=True
-        ):
-            by_sample = all(result.shape[:1] == (count_of(batch),) for result in pair)
-            for sample in range(count_of(batch)) if by_sample else [None]:
-                tally.add(
-                    *(np.asarray(one if sample is None else real_part(one, real, sample)) for one in pair)
-                )
-    return [tally.agreement(name) for name, tally in tallies.items()]
+        for index, pair in enumerate(zip(outputs_of(dense, batch), outputs_of(pruned, batch), strict=True)):
+            if all(result.shape[:1] == (count_of(batch),) for result in pair):
+                for sample in range(count_of(batch)):
+                    tallies[index].add(
+                        *(np.asarray(batcher.real_part(index, one, batch, sample)) for one in pair)
+                    )
+            else:  # with no samples to tell apart, no axis is known to hold choices
+                tallies[index].add(*(one.reshape(1, 1, -1) for one in pair))
+    return [tally.agreement(name) for name, tally in zip(dense.output_names, tallies, strict=True)]

@@ -72,7 +72,7 @@ def run(job: Job, progress: Reporter) -> Outcome:
         keep="{}:{}".format(*job.pattern),
         mask_algo=job.algorithm,
         permuted=job.permute,
-        mask_input=samples.batcher.mask.name if samples and samples.batcher.mask else None,
+        mask_input="{}={}".format(*samples.batcher.mask) if samples and samples.batcher.mask else None,
         calibration_samples=count_of(samples.calibration) if samples and samples.calibration else 0,
         held_out_samples=count_of(samples.held_out) if samples else 0,
         weights=[attrs.evolve(row, kernel=by_name.get(row.name)) for row in rows],
@@ -102,6 +102,10 @@ def _read_samples(job: Job, model: TranslatedLayer) -> _Samples | None:
     except (IndexError, ValueError) as error:
         error.add_note("Nothing was pruned, since the samples do not suit the model. See also --mask-input")
         raise
+    if job.held_out and job.calibration and job.held_out.samefile(job.calibration):
+        warnings.warn(
+            "the held-out samples are the calibration samples, so agreement is flattered", stacklevel=2
+        )
     if job.held_out is None:
         return _Samples(batcher, *batcher.split(given[0]))
     return _Samples(batcher, given[0] if job.calibration else None, given[-1])
@@ -126,7 +130,7 @@ def _prune_and_write(job: Job, samples: _Samples | None, progress: Reporter) -> 
     errors = {}
 
     def note(planned: Planned) -> None:
-        errors[planned.weight] = _weight_error(planned) if planned.error is None else planned.error
+        errors[planned.weight] = _weight_error(planned) if request.calibration is None else planned.error
         progress("pruning", len(errors), len(chosen))
 
     progress("pruning", 0, len(chosen))

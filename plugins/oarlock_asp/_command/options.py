@@ -64,7 +64,7 @@ def _pattern(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option(
     "--mask-input",
     metavar="NAME",
-    help="The input that is 0 at padding.  [default: the one named like a mask]",
+    help="The input that marks padding; NAME=0 if it is 0 at real positions.  [default: detected]",
 )
 @click.option("--no-mask-input", is_flag=True, help="Count every position.")
 @click.option("--report", type=_NEW, help="Also write one self-contained HTML page, with plots.")
@@ -103,11 +103,11 @@ def prune(
 
 
 def _require_writable(targets: list[Path | None], sources: list[Path | None]) -> None:
-    taken = [path.resolve() for path in sources if path is not None]
+    taken = [Path(os.path.realpath(path)) for path in sources if path is not None]
     for target in filter(None, targets):
-        if target.resolve() in taken:
+        if (real := Path(os.path.realpath(target))) in taken:
             raise ValueError(f"{target} is already one of this command's files; choose another name")
-        taken.append(target.resolve())
-        folder = next(parent for parent in target.resolve().parents if parent.exists())
+        taken.append(real)
+        folder = next(parent for parent in real.parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"{target} cannot be written, since {folder} is not a folder open to you")

@@ -31,13 +31,6 @@ def outputs_of(model: TranslatedLayer, batch: Arrays) -> list[NDArray[Any]]:
     return results
 
 
-def real_part(result: NDArray[Any], real: NDArray[np.bool_] | None, sample: int) -> NDArray[Any]:
-    """One sample's result, without the padded positions if it has positions."""
-    by_position = real is not None and result.ndim > 2 and result.shape[:2] == real.shape
-    part: NDArray[Any] = result[sample][real[sample]] if by_position and real is not None else result[sample]
-    return part
-
-
 class Batcher:
     """Batches of similar lengths, less the padding that all in a batch end with, if the model ignores it."""
 
@@ -49,8 +42,17 @@ class Batcher:
             raise ValueError(f"the first axes of {self._shapes} differ, so they cannot all count samples")
         self.fixed_size = next(iter(fixed), None)
         self._size = self.fixed_size or self._affordable_size(samples)
-        self._trims = mask is not None and isinstance(self._shapes[mask.name][1], Dim)
-        self._trims = self._trims and self._ignores_padding(samples)
+        positions = self._shapes[mask.name][1:] if mask else ()
+        self._trims = len(positions) == 1 and isinstance(positions[0], Dim) and self._ignores_padding(samples)
+
+    def real_part(self, output: int, result: NDArray[Any], batch: Arrays, sample: int) -> NDArray[Any]:
+        """One sample's result, without the padded positions if it has positions."""
+        part: NDArray[Any] = result[sample]
+        if self.mask is None or result.shape[:2] != (real := self.mask.real(batch)).shape:
+            return part
+        declared = self._model.output_values()[output].spec.shape[1]
+        by_chance = isinstance(declared, int) and declared != self._shapes[self.mask.name][-1]
+        return part if by_chance else part[real[sample]]
 
     def _affordable_size(self, samples: Arrays) -> int:
         sizes = {
@@ -91,8 +93,8 @@ class Batcher:
         except (IndexError, ValueError):
             return False
         pairs = [
-            (real_part(one, self.mask.real(padded), 0), real_part(other, self.mask.real(trimmed), 0))
-            for one, other in zip(whole, short, strict=True)
+            (self.real_part(index, one, padded, 0), self.real_part(index, other, trimmed, 0))
+            for index, (one, other) in enumerate(zip(whole, short, strict=True))
             if one.ndim
         ]
         return all(

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oarlock.extension import convolution_weight, product_weight
 from oarlock_asp._exclusions import matching
 from oarlock_asp._planning import holds_a_group
 from oarlock_asp._weights import weights_of
@@ -36,7 +35,7 @@ def reasons_to_skip(model: TranslatedLayer, job: Job) -> dict[Weight, str | None
         if weight.is_table:
             return "an embedding, tied to a product" if weight.reason else "an embedding"
         if weight.axis is None:
-            return "no product or 2-D convolution has it as its weight"
+            return "neither a product's right side nor a 2-D convolution's weight"
         if not holds_a_group(weight, job.pattern[1]):
             return f"fewer than {job.pattern[1]} inputs"
         if not job.prune_embedding_copies and any(_is_copy(weight.parameter, table) for table in tables):
@@ -63,9 +62,13 @@ def _output_layers(model: TranslatedLayer) -> set[Tensor]:
     sources: dict[
         Value, frozenset[Value]
     ] = {}  # the nearest weights and floating-point feeds behind each value
+    variables: dict[Value, Value] = {}  # behind each cast or reshape of one
     for node in program.nodes:
-        if use := product_weight(node) or convolution_weight(node):
-            behind = frozenset([use[0]])
+        stored = [variables.get(value, value if value.kind == "state" else None) for value in node.inputs]
+        if len(stored) == 1 and stored[0] is not None:
+            variables.update(dict.fromkeys(node.outputs, stored[0]))
+        if node.op.name in ("matmul", "linear", "conv2d") and any(stored[:2]):
+            behind = frozenset(filter(None, stored[:2]))
         else:
             fed = [value for value in node.inputs if value.kind == "feed" and value.spec.dtype.kind == "f"]
             behind = frozenset(fed).union(*(sources.get(value, ()) for value in node.inputs))

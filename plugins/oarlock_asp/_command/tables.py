@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from oarlock.commands import print_table
+from oarlock_asp._calibration.methods import METHODS
 
 if TYPE_CHECKING:
     from oarlock_asp._command.outcome import Outcome
@@ -29,7 +30,7 @@ def weights(outcome: Outcome) -> Table:
     rows = [
         [
             row.name,
-            "×".join(map(str, row.shape)),
+            "x".join(map(str, row.shape)),
             row.pattern or "dense",
             "" if row.error is None else f"{row.error:.1%}",
             row.skipped or row.kernel or "",
@@ -44,7 +45,7 @@ def _size(count: int) -> str:
 
 
 def shape_of(inputs: dict[str, list[int]]) -> str:
-    return ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in inputs.values()))
+    return ", ".join(dict.fromkeys("x".join(map(str, shape)) for shape in inputs.values()))
 
 
 def totals(outcome: Outcome) -> Table:
@@ -56,7 +57,7 @@ def totals(outcome: Outcome) -> Table:
             [
                 f"latency, {shape_of(one.inputs)}",
                 *times,
-                f"{one.seconds_before / one.seconds_after:.2f}× as fast",
+                f"{one.seconds_before / one.seconds_after:.2f}x as fast",
             ]
         )
     for output in outcome.agreement:
@@ -79,13 +80,14 @@ def totals(outcome: Outcome) -> Table:
 
 def remarks(outcome: Outcome) -> list[str]:
     pruned = [row for row in outcome.weights if not row.skipped]
-    samples = f", calibrated on {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
+    use = "calibrated" if outcome.mask_algo in METHODS else "errors measured"
+    samples = f", {use} on {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
     lines = [
         f"Pruned {len(pruned)} of {len(outcome.weights)} weights to keep {outcome.keep} with "
         f"{outcome.mask_algo}{samples}, in {outcome.seconds:.0f} s. Wrote {outcome.output}."
     ]
     if outcome.mask_input:
-        lines.append(f"Positions that {outcome.mask_input!r} marks as padding were left out.")
+        lines.append(f"Padding was left out: only positions with {outcome.mask_input} count.")
     if not outcome.held_out_samples:
         lines.append("Without samples, agreement was not measured and pruning costs more. Add --calibration.")
     if not outcome.output.endswith(".oarlock"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oarlock import Parameter, Tensor, nn
+from oarlock import Tensor, nn
 from oarlock.extension import storage_of
 from oarlock_asp._masks import companions
 from oarlock_asp._permutation.channels import channel_sets
@@ -56,13 +56,10 @@ def _movable_sets(
 ) -> Iterator[list[tuple[Tensor, int]]]:
     own = {*model.state_dict().values(), *(model.buffers() if isinstance(model, nn.Layer) else ())}
     read = {graph.tensor(value) for node in graph.nodes for value in node.inputs if value.kind == "state"}
-    unread = [one.name for one in own - read if isinstance(one, Parameter) and one.ndim > 1]
-    if unread:
-        warnings.warn(
-            f"{sorted(unread)} play no part in inference, so permute=True leaves them in the old order; "
-            "if they read reordered channels in training, train them again",
-            stacklevel=7,
-        )
+    # What the trace did not read may serve in training or on another branch, and would stay in the old order.
+    unread_sizes = (
+        {size for tensor in own - read for size in tensor.shape} if isinstance(model, nn.Layer) else set()
+    )
 
     def may_change(variable: Value) -> bool:
         return graph.tensor(variable) in own  # anything else is made anew by each call of forward()
@@ -74,7 +71,8 @@ def _movable_sets(
             (earlier := storage_of(tensor).pattern) and earlier.axis == axis and tensor not in patterns
             for tensor, axis in axes
         )
-        if not settled and any(_reads(patterns, *axis) for axis in axes):
+        movable = not settled and axes[0][0].shape[axes[0][1]] not in unread_sizes
+        if movable and any(_reads(patterns, *axis) for axis in axes):
             yield axes
 
 

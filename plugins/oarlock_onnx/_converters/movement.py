@@ -43,7 +43,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Any = Non
     try:
         return oarlock.arange(start, limit, delta, start.dtype)
     except (RuntimeError, TypeError):
-        raise UnsupportedModelError("bounds that depend on the data, not just on shapes") from None
+        raise UnsupportedModelError("bounds that depend on the data, or on fractions of sizes") from None
 
 
 @converts("Reshape", "shape")
@@ -59,7 +59,9 @@ def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 @converts("Squeeze", "axes")
 def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     if axes is None and not all(isinstance(size, int) for size in x.spec.shape):
-        raise UnsupportedModelError("no axes on a tensor with free sizes, any of which might be 1")
+        raise UnsupportedModelError(
+            "no axes on a tensor with free sizes, any of which might be 1; write squeeze(-1)"
+        )
     if axes is None:
         return x.squeeze()
     dropped = [axis_of(axis, x.ndim) for axis in np.ravel(axes).tolist()]

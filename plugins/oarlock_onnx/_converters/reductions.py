@@ -44,6 +44,12 @@ def _limits(dtype: Any) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
+def _length(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    """The root is kept away from zero, where its gradient would be NaN."""
+    squares = _sum(x.square(), axes, keep)
+    return oarlock.where(squares == 0, 0, oarlock.where(squares == 0, 1, squares).sqrt())
+
+
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     empty = any(x.spec.shape[axis] == 0 for axis in axes)
     return _sum(x, axes, keep).log() if empty else oarlock.logsumexp(x, axes, keep)
@@ -51,7 +57,7 @@ def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "L1": lambda x, axes, keep: _sum(abs(x), axes, keep),
-    "L2": lambda x, axes, keep: _sum(x.square(), axes, keep).sqrt(),
+    "L2": _length,
     "LogSum": lambda x, axes, keep: _sum(x, axes, keep).log(),
     "LogSumExp": _log_sum_exp,
     "Max": _extreme(largest=True),

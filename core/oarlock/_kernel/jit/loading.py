@@ -167,6 +167,15 @@ class TranslatedLayer(Layer):
             sizes.update({str(want.name): got for want, got in pairs if isinstance(want, Dim)})
         return sizes
 
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        unmatched = super().set_state_dict(state_dict, use_structured_name)
+        notify("oarlock_load_post", layer=self)
+        return unmatched
+
+    set_dict = load_dict = set_state_dict
+
     def to(self, *arguments: Any, **options: Any) -> Any:
         raise TypeError("a loaded model keeps the dtypes it was saved in, on the device it was loaded on")
 

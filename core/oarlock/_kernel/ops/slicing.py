@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.arguments import named
-from oarlock._kernel.dims import Dim, Size, as_size, divide_sizes, larger, never_negative, smaller, terms_of
+from oarlock._kernel.dims import Dim, Size, as_size, divide_sizes, larger, never_negative, smaller
 from oarlock._kernel.dtypes import promote
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.shapes import (
@@ -96,7 +96,7 @@ CONCAT = built_in(Op("concat", _joined, _concat_gradient, saves="nothing"))
 
 
 def take_range(x: Tensor, axis: int, item: slice) -> Tensor:
-    """Python's slicing along one axis. A free bound counts from the end only if it is written as `-size`."""
+    """Python's slicing along one axis. A bound of `-size` counts from the end even if that size is 0."""
     size = x.spec.shape[axis]
     start, stop = (None if bound is None else as_size(bound) for bound in (item.start, item.stop))
     step = 1 if item.step is None else operator.index(item.step)
@@ -118,11 +118,16 @@ def take_range(x: Tensor, axis: int, item: slice) -> Tensor:
 
 
 def _within(bound: Size, size: Size, *, mirrored: bool) -> Size:
-    from_end = bound != 0 and all(coefficient < 0 for _, coefficient in terms_of(bound))
+    from_end = bound != 0 and never_negative(-bound)
+    # Up to 2 short of the size, a bound that is negative comes to the axis's start either way.
+    if not (from_end or never_negative(bound) or size - bound in (1, 2)):
+        position = bound + size * smaller(larger(-bound, 0), 1)  # its sign is only known at run time
+        return smaller(larger(size - 1 - position if mirrored else position, 0), size)
     if mirrored:
         bound, from_end = -1 - bound, not from_end
     if from_end:
-        return larger(size + bound, 0)
+        within = larger(size + bound, 0)
+        return within if never_negative(-bound) else smaller(within, size)
     return smaller(bound if never_negative(bound) else larger(bound, 0), size)
 
 

@@ -22,14 +22,15 @@ from oarlock_native._memory import address_of, aligned_bytes
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable
 
-    from oarlock.extension import Storage
+    from oarlock.extension import Storage, Value
     from oarlock_native._builder import Launch
     from oarlock_native._lowering import Lowering
 
     Build = Callable[[Lowering, Layout | None, bool], list[Launch]]
 
 _TRIALS = 3
-_MARGIN = 0.9  # dense must win clearly: a trial is noisy, and has the cache to itself
+_MARGIN = 0.9  # dense must win clearly: a trial is noisy
+_CACHE_BYTES, _BYTES_A_SECOND = 16 << 20, 10e9  # roughly, for one core
 _dense_wins: dict[Hashable, bool] = {}
 
 
@@ -47,6 +48,7 @@ class SparseOrDense:
 
     kind: str
     unit: str
+    weight: Value
     _dense_at: set[int] = attrs.field(factory=set)
 
     def label(self, layout: Layout | None) -> str:
@@ -62,14 +64,21 @@ class SparseOrDense:
     ) -> list[Launch]:
         """`build(lowering, layout, is_trial)`. Steps with one `key` share a choice."""
         if layout is not None and not os.environ.get("OARLOCK_ALWAYS_SPARSE"):
-            key = (self.kind, key, layout, lowering.target)
+            reading = _reading_seconds(lowering, self.weight)
+            key = (self.kind, key, layout, lowering.target, reading)
             if key not in _dense_wins:
                 sparse, dense = _least_times([_Trial(lowering, one, build) for one in (layout, None)])
-                _dense_wins[key] = dense < _MARGIN * sparse
+                _dense_wins[key] = dense + reading < _MARGIN * (sparse + reading * layout.keep / layout.m)
             if _dense_wins[key]:
                 self._dense_at.add(size)
                 layout = None
         return build(lowering, layout, False)
+
+
+def _reading_seconds(lowering: Lowering, weight: Value) -> float:
+    """A trial finds its weight in the cache. In a model too large for that, each run reads it from memory."""
+    total = sum(storage.array.nbytes for storage in lowering.state.values())
+    return float(lowering.state[weight].array.nbytes / _BYTES_A_SECOND) if total > _CACHE_BYTES else 0
 
 
 class _Trial:

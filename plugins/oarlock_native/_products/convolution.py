@@ -45,7 +45,7 @@ class ConvolutionStep:
         self.group = group
         (self._node,) = group.nodes
         self._is_constant = convolution_weight(self._node) is not None and self._node.inputs[1] not in mutable
-        self._choice = SparseOrDense("convolution", "positions")
+        self._choice = SparseOrDense("convolution", "positions", self._node.inputs[1])
 
     def _layout(self, state: Mapping[Value, Storage]) -> Layout | None:
         weight = self._node.inputs[1]

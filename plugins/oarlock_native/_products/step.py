@@ -38,7 +38,7 @@ class ProductStep:
     def __init__(self, group: Group) -> None:
         self.group = group
         (self._node,) = group.nodes
-        self._choice = SparseOrDense("product", "rows")
+        self._choice = SparseOrDense("product", "rows", self._node.inputs[1])
         self._flip_left = bool(self._node.attributes.get("transpose_x"))
         self._flip_right = bool(self._node.attributes.get("transpose_y"))
 

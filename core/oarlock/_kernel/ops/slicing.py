@@ -119,8 +119,8 @@ def take_range(x: Tensor, axis: int, item: slice) -> Tensor:
 
 def _within(bound: Size, size: Size, *, mirrored: bool) -> Size:
     from_end = bound != 0 and never_negative(-bound)
-    # Up to 2 short of the size, a bound that is negative comes to the axis's start either way.
-    if not (from_end or never_negative(bound) or size - bound in (1, 2)):
+    # Just short of the size, a bound that is negative comes to the axis's start either way.
+    if not (from_end or never_negative(bound) or size - bound in (1, 2 - mirrored)):
         position = bound + size * smaller(larger(-bound, 0), 1)  # its sign is only known at run time
         return smaller(larger(size - 1 - position if mirrored else position, 0), size)
     if mirrored:

@@ -1,9 +1,10 @@
 # Each target sets up what it needs in $(VENV), with nothing but Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-peers test-install bench
+.PHONY: demo test lint test-peers test-install bench bench-pretrained
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -26,6 +27,11 @@ test-install: $(VENV)/has-test
 bench: $(VENV)/has-native $(VENV)/has-peers
 	$(BIN)/python benchmarks/sparse_linear.py
 	$(BIN)/python benchmarks/training_step.py
+
+bench-pretrained: $(VENV)/has-pretrained
+	$(BIN)/python benchmarks/pretrained.py distilbert --data $(DATA)
+	$(BIN)/python benchmarks/pretrained.py distilgpt2 --data $(DATA)
+	$(BIN)/python benchmarks/pretrained.py resnet18
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -281,3 +281,22 @@ def test_bad_calibration_changes_nothing(options, kind, message):
     with pytest.raises(kind, match=message):
         asp.prune_model(model, **{"mask_algo": "sparsegpt", **options})
     assert all(map(np.array_equal, weights(model), before))
+
+
+@pytest.mark.parametrize("kind", ["Linear", "Conv2D"])
+def test_a_layer_makes_up_for_the_drift_of_the_stream_that_it_adds_to(kind, monkeypatch):
+    class Residual(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (
+                getattr(nn, kind)(*[16, 16, 1][: 2 + (kind != "Linear")]) for _ in range(2)
+            )
+
+        def forward(self, x):
+            stream = self.first(x)
+            return stream + self.second(x + stream.tanh() * 0.1)
+
+    x = normal(600, 16) if kind == "Linear" else normal(50, 16, 3, 4)
+    aware = error(pruned(Residual, mask_algo="sparsegpt", calibration=[x]), Residual, x)
+    monkeypatch.setattr("oarlock_asp._calibration.walk.residuals", lambda *_: {})
+    assert aware < error(pruned(Residual, mask_algo="sparsegpt", calibration=[x]), Residual, x)

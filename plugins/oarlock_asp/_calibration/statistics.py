@@ -53,6 +53,13 @@ class Matrices:
         padded = self._padded(split.astype(np.float32, copy=False))
         return padded.reshape(*padded.shape[:2], padded.shape[2] * padded.shape[3])
 
+    def results(self, outputs: NDArray[Any]) -> Floats:
+        """`[groups, rows, outputs]`, from what the product or the convolution gives."""
+        if len(self.shape) == 2:
+            return outputs.reshape(1, -1, outputs.shape[-1]).astype(np.float32, copy=False)
+        grouped = outputs.reshape(len(outputs), self.groups, self.shape[0] // self.groups, -1)
+        return grouped.transpose(1, 0, 3, 2).reshape(self.groups, -1, grouped.shape[2]).astype(np.float32)
+
 
 class Statistics:
     """For the inputs X that a weight gets once the weights before it are pruned.
@@ -85,8 +92,12 @@ class Statistics:
         rows = np.concatenate([one for one, _ in self._waiting], axis=1)
         for group, own in enumerate(rows):
             self.gram[group] += own.T @ own
-        if self._waiting[0][1] is not None:
-            self.drift += rows.swapaxes(1, 2) @ np.concatenate([one for _, one in self._waiting], axis=1)
+        if any(lacking is not None for _, lacking in self._waiting):
+            parts = [
+                np.zeros((*one.shape[:2], self.weight.shape[2]), np.float32) if lacking is None else lacking
+                for one, lacking in self._waiting
+            ]
+            self.drift += rows.swapaxes(1, 2) @ np.concatenate(parts, axis=1)
         self._waiting, self._rows_waiting = [], 0
 
     def relative_error(self, pruned: Floats, target: Floats) -> float:

@@ -16,6 +16,7 @@ import oarlock
 from oarlock import Tensor
 from oarlock.extension import convolution_weight, find_op, product_weight, resolve
 from oarlock_asp._calibration.batches import bound_sizes
+from oarlock_asp._calibration.dataflow import earlier_shapes, needed_for, residuals
 from oarlock_asp._calibration.padding import MaskInput, real_rows
 from oarlock_asp._calibration.spool import Spool
 from oarlock_asp._calibration.statistics import Matrices, Statistics
@@ -44,7 +45,8 @@ class Walk:
         self._graph, self._patterns, self._batches = graph, patterns, batches
         self._mask, self._follows_dense = mask, follows_dense
         self._uses = {node: weight for node in graph.nodes if (weight := self._weight_of(node)) is not None}
-        self._nodes = _needed_for(list(self._uses), graph.nodes)
+        self._residuals = residuals(self._uses, graph.nodes) if follows_dense else {}
+        self._nodes = needed_for(self._uses, self._residuals.values(), graph.nodes)
         self._makers = {value: node for node in graph.nodes for value in node.outputs}
         self._sizes = [bound_sizes(graph.program, layout) for layout in batches.layouts]
         self._feeds = {v.name: v for node in self._nodes for v in node.inputs if v.kind == "feed"}
@@ -87,9 +89,8 @@ class Walk:
                             tuple(weight.shape), self._patterns[weight], node.attributes.get("groups", 1)
                         )
                         statistics[weight] = Statistics(matrices, weight.numpy())
-                live = (
-                    {value for node in later for value in node.inputs if value in ready} if waiting else set()
-                )
+                wanted = {value for node in later for value in node.inputs} if waiting else set()
+                live = ready & wanted.union(self._residuals.get(node) for node in waiting)
                 following = spools.enter_context(contextlib.closing(Spool()))
                 self._run_stage(
                     stage, {node: statistics[self._uses[node]] for node in measured}, live, spool, following
@@ -117,7 +118,11 @@ class Walk:
             if any(value in self._differing or value in self._pruned for value in node.inputs):
                 self._differing.update(node.outputs)
         last_reader = {value: node for node in stage for value in node.inputs}
-        kept = {*live, *(value for node in measured for value in node.inputs)}
+        kept = {
+            *live,
+            *(value for node in measured for value in node.inputs),
+            *map(self._residuals.get, measured),
+        }
         for arrays, sizes in zip(source, self._sizes, strict=True):
             if source is self._batches:
                 real = {_REAL: self._mask.real(arrays)} if self._mask else {}
@@ -180,20 +185,21 @@ class Walk:
         lacking = None
         if source in self._differing and seen.shape == wanted.shape:
             lacking = rows(wanted - seen) @ statistics.weight
+        residual = self._residuals.get(node)
+        if residual in self._differing and residual in pruned:  # the sum is what later layers see
+            shape = resolve(node.outputs[0].spec.shape, sizes)
+            if pruned[residual].size == dense[residual].size == np.prod(shape):
+                drifted = statistics.matrices.results(
+                    (dense[residual] - pruned[residual]).numpy().reshape(shape)
+                )
+                drifted = drifted if chosen is None else drifted[:, chosen]
+                lacking = drifted if lacking is None else lacking + drifted
         statistics.add(rows(seen), lacking)
 
     def _real_rows(
         self, value: Value, real: NDArray[np.bool_], sizes: Mapping[str, int]
     ) -> NDArray[np.bool_] | None:
-        """Rows that a reshape has merged are told apart by the shape before it."""
-        shapes = [value.spec.shape]
-        while (maker := self._makers.get(value)) is not None:
-            same_rows = [one for one in maker.inputs if one.spec.shape[:-1] == value.spec.shape[:-1]]
-            if maker.op.name != "reshape" and (not same_rows or maker.op.name in ("transpose", "gather")):
-                break
-            value = (same_rows or maker.inputs)[0]
-            shapes.append(value.spec.shape)
-        shapes = list(dict.fromkeys(shapes))
+        shapes = earlier_shapes(value, self._makers)
         assert self._mask is not None
         samples, *_, positions = self._graph.program.var(self._mask.name).spec.shape
         nearest = next((shape[:2] for shape in shapes if len(shape) > 2), None)
@@ -206,14 +212,3 @@ class Walk:
             if np.prod(whole[:rank]) == count
         ]
         return real_rows(real, leading, flipped)
-
-
-def _needed_for(uses: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
-    """The uses, and what computes their inputs or finds a size."""
-    wanted, needed = set(uses), set[object]()
-    kept: list[Node] = []
-    for node in reversed(nodes):
-        if node in wanted or (node.finds and kept) or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

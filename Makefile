@@ -10,7 +10,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --dist loadfile
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

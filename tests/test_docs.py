@@ -38,6 +38,11 @@ def test_every_hook_is_documented():
     assert [name for name in hooks.__all__ if name not in text] == []
 
 
+def test_the_listed_onnx_ops_are_the_supported_ones():
+    quoted = re.findall(r"^> (.*)", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert re.findall(r"\w+", " ".join(quoted)) == oarlock.onnx.supported_ops()
+
+
 def test_the_static_sparsity_script(engine):
     script = runpy.run_path(str(ROOT / "examples" / "static_asp.py"))
     sparse, dense = (script["main"].var(f"need_{kind}_fc.w_0").numpy() for kind in ("sparse", "dense"))
@@ -70,7 +75,8 @@ def test_the_fine_tuning_example_on_a_tiny_bert(tmp_path, monkeypatch, capsys):
         Path(f"{split}.tsv").write_text("very good\t1\nvery poor\t0\n" * 10)
     oarlock.incubate.asp.prune_model(model := oarlock.onnx.load(exported("bert-script")))
     oarlock.jit.save(model, "pruned")
-    monkeypatch.setattr(sys, "argv", "example pruned tuned --data . --steps 60 --learning-rate 0.02".split())
+    command = "example pruned tuned --data . --steps 60 --learning-rate 0.02"
+    monkeypatch.setattr(sys, "argv", command.split())
     runpy.run_path(str(ROOT / "examples" / "finetune_distilbert.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith("loaded: 20 of 20 correct, 14 weights at 2:4\n")
 

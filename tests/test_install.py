@@ -41,7 +41,9 @@ def test_from_a_wheel_first_plain_and_then_with_the_demo_extra(run, tmp_path):
     run("pip", "wheel", "--no-deps", ROOT)
     (wheel,) = tmp_path.glob("oarlock-*.whl")
     run("pip", "install", wheel)
-    assert "native is unavailable" in run("oarlock", "plugins")
+    listing = run("oarlock", "plugins")
+    assert "native is unavailable" in listing
+    assert "oarlock[onnx]" in listing
     assert "density 0.5" in run("python", ROOT / "examples" / "static_asp.py")
     assert run("python", "-c", PRUNED_IN_FLOAT32).count("oarlock[native]") == 1
     run("pip", "install", f"{wheel}[demo]")

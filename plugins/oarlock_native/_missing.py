@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock.extension import InterpretedSegment, find_pattern, product_weight
+from oarlock.extension import InterpretedSegment, convolution_weight, find_pattern, product_weight
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 @attrs.define
 class MissingCompiler:
-    """Takes the products that could have been sparse, only to watch their weights."""
+    """Takes the ops that could have been sparse, only to watch their weights."""
 
     reason: str
     warned: bool = False
 
     def supports(self, node: Node) -> bool:
-        return product_weight(node) is not None
+        return (product_weight(node) or convolution_weight(node)) is not None
 
     def compile(self, segment: Segment) -> _WatchedSegment:
         return _WatchedSegment(InterpretedSegment(segment), self)
@@ -40,7 +40,11 @@ class _WatchedSegment:
 
     def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Array]) -> SegmentRunner:
         runner, compiler = self.interpreted.bind(sizes, constants), self.compiler
-        weights = [use for node in self.interpreted.segment.nodes if (use := product_weight(node))]
+        weights = [
+            use
+            for node in self.interpreted.segment.nodes
+            if (use := product_weight(node) or convolution_weight(node))
+        ]
 
         def run(inputs: Sequence[Array], state: Mapping[Value, Storage]) -> Sequence[Array]:
             if not compiler.warned and any(find_pattern(state[weight], axis) for weight, axis in weights):

@@ -21,7 +21,8 @@ def test_torch_exports_agree_with_onnxruntime_at_any_size(name, tmp_path):
     for batch, length in ((1, 5), (3, 24)):
         feed = feed_for(name, batch, length)
         (expected,) = run_onnxruntime(exported(name), feed)
-        assert isinstance(result := model(*feed.values()), oarlock.Tensor)
+        result = model(*feed.values())
+        assert isinstance(result, oarlock.Tensor)
         assert_close(result, expected)
         assert_close(saved(**feed), expected)
         assert_close(model.train()(**feed), expected)

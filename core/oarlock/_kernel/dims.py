@@ -123,6 +123,11 @@ class Dim:
         return type(self), (self._terms,)  # the hash differs from process to process
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        """Kept, since the normal form sorts by it."""
         parts = [
             "*".join(map(str, factors if coefficient == 1 and factors else (coefficient, *factors)))
             for factors, coefficient in self._terms

@@ -53,7 +53,8 @@ class _Evidence:
         if self.full_rows == {1 - usual} and "attention" not in name.lower():
             raise ValueError(
                 f"if {name!r} is {usual} at real positions, as its name suggests, some samples are all "
-                f"padding and none is full; give the mask input as {name}=1 or {name}=0, with its value at real positions"
+                f"padding and none is full; give the mask input as {name}=1 or {name}=0, with its value "
+                "at real positions"
             )
         return usual
 

@@ -96,7 +96,7 @@ def remarks(outcome: Outcome) -> list[str]:
         )
     if slow := sum("sparse" not in (row.kernel or "") for row in pruned):
         lines.append(
-            f"{slow} pruned weights have no sparse kernel, which needs float32, the `native` extra and at "
-            "most half kept."
+            f"{slow} pruned weights run dense. A sparse kernel needs the `native` extra, float32, at most "
+            "half kept, and for a convolution one group and whole groups of channels."
         )
     return lines

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import attrs
@@ -28,21 +31,19 @@ class PluginRecord:
 
 def load_installed_plugins(manager: pluggy.PluginManager) -> list[PluginRecord]:
     """Register every installed plugin in order of name. One that is broken does not stop the others."""
-    from importlib.metadata import entry_points  # slow to import, and not needed before first use
-
-    found = sorted(entry_points(group="oarlock"), key=lambda entry: (entry.name, _distribution(entry)))
+    found = _installed(tuple((folder, _changed_at(folder)) for folder in sys.path))
     disabled = {name.strip() for name in os.environ.get("OARLOCK_DISABLE", "").split(",")} - {""}
-    if unknown := disabled - {entry.name for entry in found}:
+    if unknown := disabled - {entry.name for entry, _ in found}:
         warnings.warn(
             f"OARLOCK_DISABLE names {sorted(unknown)}, but the installed plugins are "
-            f"{[entry.name for entry in found]}",
+            f"{[entry.name for entry, _ in found]}",
             RuntimeWarning,
             stacklevel=2,
         )
 
     records: list[PluginRecord] = []
-    for entry in found:
-        record = PluginRecord(entry.name, *_distribution(entry), state="active")
+    for entry, distribution in found:
+        record = PluginRecord(entry.name, *distribution, state="active")
         if entry.name in disabled:
             manager.set_blocked(entry.name)
             record = attrs.evolve(record, state="disabled", reason="named in OARLOCK_DISABLE")
@@ -52,8 +53,23 @@ def load_installed_plugins(manager: pluggy.PluginManager) -> list[PluginRecord]:
     return records
 
 
-def _distribution(entry: EntryPoint) -> tuple[str, str]:
-    return (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
+def _changed_at(folder: str) -> int | None:
+    try:
+        return Path(folder).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=1)
+def _installed(search_path: object) -> list[tuple[EntryPoint, tuple[str, str]]]:
+    """Each with its distribution's name and version. Every isolated test asks for this slow scan."""
+    from importlib.metadata import entry_points  # slow to import, and not needed before first use
+
+    found = [
+        (one, (one.dist.name, one.dist.version) if one.dist else ("", ""))
+        for one in entry_points(group="oarlock")
+    ]
+    return sorted(found, key=lambda pair: (pair[0].name, pair[1]))
 
 
 def _load(

@@ -171,6 +171,8 @@ def compare_speed(dense, sparse, shapes):
             f"({before['onnxruntime'] / before['oarlock']:.2f}× onnxruntime), 2:4 "
             f"{after['oarlock'] * 1e3:.1f} ms ({after['onnxruntime'] / after['oarlock']:.2f}×)"
         )
+    for contest in contests:
+        contest.close()
 
 
 def main():

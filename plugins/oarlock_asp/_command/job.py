@@ -163,9 +163,7 @@ def _latency(dense: TranslatedLayer, pruned: TranslatedLayer, samples: _Samples 
     results: dict[str, Latency] = {}
     for count in _TIMED_BATCHES:
         if samples:
-            inputs = list(
-                samples.batcher.typical(samples.held_out, samples.batcher.fixed_size or count).values()
-            )
+            inputs = list(samples.batcher.typical(samples.held_out, count).values())
         else:
             inputs = made_up_inputs(dense.input_spec, count, {})
         shapes = {name: list(array.shape) for name, array in zip(names, inputs, strict=True)}

@@ -40,8 +40,8 @@ class Batcher:
         fixed = {shape[0] for shape in self._shapes.values() if isinstance(shape[0], int)}
         if len(fixed) > 1:
             raise ValueError(f"the first axes of {self._shapes} differ, so they cannot all count samples")
-        self.fixed_size = next(iter(fixed), None)
-        self._size = self.fixed_size or self._affordable_size(samples)
+        self._fixed_size = next(iter(fixed), None)
+        self._size = self._fixed_size or self._affordable_size(samples)
         positions = self._shapes[mask.name][1:] if mask else ()
         self._trims = len(positions) == 1 and isinstance(positions[0], Dim) and self._ignores_padding(samples)
 
@@ -86,7 +86,7 @@ class Batcher:
 
     def _ignores_padding(self, samples: Arrays) -> bool:
         assert self.mask is not None
-        padded = chosen(samples, np.resize(np.argsort(self._lengths(samples)), self.fixed_size or 1))
+        padded = chosen(samples, np.resize(np.argsort(self._lengths(samples)), self._fixed_size or 1))
         whole, trimmed = outputs_of(self._model, padded), self._trimmed(padded)
         try:
             short = outputs_of(self._model, trimmed)
@@ -103,7 +103,7 @@ class Batcher:
 
     def split(self, samples: Arrays) -> tuple[Arrays, Arrays]:
         """Samples to calibrate on, and a random few to hold out."""
-        count, unit = count_of(samples), self.fixed_size or 1
+        count, unit = count_of(samples), self._fixed_size or 1
         if count < 2 * unit:
             raise ValueError(
                 f"{count} samples are too few to hold some out; give a few hundred, or add --held-out"
@@ -114,7 +114,7 @@ class Batcher:
 
     def usable(self, samples: Arrays) -> Arrays:
         """Whole batches only, for a model whose batch size is fixed."""
-        count, unit = count_of(samples), self.fixed_size or 1
+        count, unit = count_of(samples), self._fixed_size or 1
         if count < unit:
             raise ValueError(f"the model takes exactly {unit} samples at a time, but there are only {count}")
         if count % unit:
@@ -130,7 +130,8 @@ class Batcher:
             yield self._batch(samples, order[start : start + self._size])
 
     def typical(self, samples: Arrays, count: int) -> Arrays:
-        """A batch of samples of middling length."""
+        """A batch of samples of middling length; of fewer than `count` if they are very large."""
+        count = self._fixed_size or min(count, self._size)
         order = np.argsort(self._lengths(samples), kind="stable")
         return self._batch(samples, np.resize(order[max(len(order) - count, 0) // 2 :], count))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _GROUPS_AT_ONCE = 64  # the work grows with the square of this
-_WORK = 4e9  # elements compared in all, which takes a few seconds
+_WORK = 4e9  # elements compared for one set of channels, which bounds the time
 _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 48
 
 

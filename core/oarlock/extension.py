@@ -29,7 +29,14 @@ from oarlock._kernel.shapes import (
     resolve,
     same_size,
 )
-from oarlock._kernel.sparsity import NMPattern, PackedWeight, convolution_weight, find_pattern, product_weight
+from oarlock._kernel.sparsity import (
+    NMPattern,
+    PackedWeight,
+    convolution_weight,
+    find_pattern,
+    product_weight,
+    weight_use,
+)
 from oarlock._kernel.state import isolated
 from oarlock._kernel.static.fusion import Group, fuse_elementwise
 from oarlock._kernel.static.liveness import lifetimes, share_memory
@@ -107,5 +114,6 @@ __all__ = [
     "startup_strategies",
     "storage_of",
     "translate",
+    "weight_use",
     "write_atomically",
 ]

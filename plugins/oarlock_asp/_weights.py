@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from oarlock import Parameter, Tensor, nn
-from oarlock.extension import convolution_weight, product_weight
+from oarlock.extension import weight_use
 from oarlock.jit import TranslatedLayer
 from oarlock.static import Program
 from oarlock_asp._supported import PruningFunction, support_for
@@ -54,7 +54,7 @@ class _Uses:
             node = attrs.evolve(node, inputs=tuple(casts.get(value, value) for value in node.inputs))
             if node.op.name == "cast":
                 casts[node.outputs[0]] = node.inputs[0]
-            elif node.role == "forward" and (use := product_weight(node) or convolution_weight(node)):
+            elif node.role == "forward" and (use := weight_use(node)):
                 self.axes.setdefault(program.var(use[0].name), use[1])
             elif _is_look_up(node):
                 self.tables.add(program.var(node.inputs[0].name))

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock.extension import (
     PlanLine,
-    convolution_weight,
     fuse_elementwise,
     lifetimes,
-    product_weight,
     resolve,
     share_memory,
+    weight_use,
 )
 from oarlock_native._frame import Blueprint, Runner, Workspace
 from oarlock_native._memory import CACHE_LINE, round_up
@@ -84,8 +83,6 @@ class NativeSegment:
             fresh=[value for value in escaping if value in self._spans],
             offsets=offsets,
             internal_bytes=total,
-            weights={
-                use[0] for node in segment.nodes if (use := product_weight(node) or convolution_weight(node))
-            },
+            weights={use[0] for node in segment.nodes if (use := weight_use(node))},
         )
         return Runner(blueprint, self._workspaces)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock.extension import InterpretedSegment, convolution_weight, find_pattern, product_weight
+from oarlock.extension import InterpretedSegment, find_pattern, weight_use
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class MissingCompiler:
     warned: bool = False
 
     def supports(self, node: Node) -> bool:
-        return (product_weight(node) or convolution_weight(node)) is not None
+        return weight_use(node) is not None
 
     def compile(self, segment: Segment) -> _WatchedSegment:
         return _WatchedSegment(InterpretedSegment(segment), self)
@@ -40,11 +40,7 @@ class _WatchedSegment:
 
     def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Array]) -> SegmentRunner:
         runner, compiler = self.interpreted.bind(sizes, constants), self.compiler
-        weights = [
-            use
-            for node in self.interpreted.segment.nodes
-            if (use := product_weight(node) or convolution_weight(node))
-        ]
+        weights = [use for node in self.interpreted.segment.nodes if (use := weight_use(node))]
 
         def run(inputs: Sequence[Array], state: Mapping[Value, Storage]) -> Sequence[Array]:
             if not compiler.warned and any(find_pattern(state[weight], axis) for weight, axis in weights):

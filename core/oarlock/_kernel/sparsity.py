@@ -116,6 +116,11 @@ def convolution_weight(node: Node) -> tuple[Value, int] | None:
     return (node.inputs[1], 1) if node.op.name == "conv2d" and node.inputs[1].kind == "state" else None
 
 
+def weight_use(node: Node) -> tuple[Value, int] | None:
+    """If `node` is a product or a convolution with a variable: that weight, and the axis of its inputs."""
+    return product_weight(node) or convolution_weight(node)
+
+
 def find_pattern(storage: Storage, axis: int) -> NMPattern | None:
     """The pattern that a weight's values have along `axis`: the one it was pruned to, or else 2:4.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.commands._models import format_of, weight_kernels
 from oarlock.commands._output import plain_errors, print_table, printable
-from oarlock.extension import Dim, convolution_weight, find_pattern, product_weight, storage_of
+from oarlock.extension import Dim, find_pattern, storage_of, weight_use
 
 if TYPE_CHECKING:
     from oarlock.extension import Spec
@@ -73,7 +73,7 @@ def _end(name: str, spec: Spec) -> dict[str, Any]:
 
 def _facts(model: TranslatedLayer) -> dict[str, Any]:
     program, kernels = model.program(), weight_kernels(model)
-    uses = (product_weight(node) or convolution_weight(node) for node in program.nodes)
+    uses = (weight_use(node) for node in program.nodes)
     axes = {program.var(use[0].name): use[1] for use in uses if use}
     weights = []
     for path, weight in model.named_parameters():

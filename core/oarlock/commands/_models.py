@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock import Tensor, jit
-from oarlock.extension import convolution_weight, model_format_for, product_weight
+from oarlock.extension import model_format_for, weight_use
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -34,6 +34,6 @@ def weight_kernels(model: jit.TranslatedLayer) -> dict[Tensor, str]:
     kernels: dict[Tensor, dict[str, None]] = {}
     for step in model.plan().steps():
         for node in step.nodes:
-            if use := product_weight(node) or convolution_weight(node):
+            if use := weight_use(node):
                 kernels.setdefault(model.program().var(use[0].name), {})[step.kernel] = None
     return {weight: ", ".join(names) for weight, names in kernels.items()}

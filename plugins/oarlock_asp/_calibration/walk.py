@@ -14,7 +14,7 @@ import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension import convolution_weight, find_op, product_weight, resolve
+from oarlock.extension import find_op, resolve, weight_use
 from oarlock_asp._calibration.batches import bound_sizes
 from oarlock_asp._calibration.dataflow import earlier_shapes, needed_for, residuals
 from oarlock_asp._calibration.padding import MaskInput, real_rows
@@ -64,7 +64,7 @@ class Walk:
         self._differing: set[Value] = set()
 
     def _weight_of(self, node: Node) -> Tensor | None:
-        use = product_weight(node) or convolution_weight(node)
+        use = weight_use(node)
         if use is None or node.attributes.get("transpose_x"):
             return None
         weight = self._graph.tensor(use[0])

@@ -8,7 +8,7 @@ from oarlock._kernel.files import write_file
 from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.tracing import describe_results
 from oarlock._kernel.ops.registry import find_op
-from oarlock._kernel.sparsity import NMPattern, convolution_weight, find_pattern, product_weight
+from oarlock._kernel.sparsity import NMPattern, find_pattern, weight_use
 from oarlock._kernel.static.feeds import fed_values
 from oarlock._kernel.static.passes import drop_idle_nodes, drop_unused
 from oarlock._kernel.static.scope import real_storage
@@ -71,9 +71,7 @@ def describe_model(
         if value.kind == "state":
             paths.setdefault(value, [])
 
-    axes = dict(
-        reversed([use for node in nodes if (use := product_weight(node) or convolution_weight(node))])
-    )
+    axes = dict(reversed([use for node in nodes if (use := weight_use(node))]))
     variables, tensors = [], [program._variables[value.name] for value in paths]
     for index, (tensor, (value, names)) in enumerate(zip(tensors, paths.items(), strict=True)):
         packing = _packing(real_storage(tensor._storage), axes.get(value)) if pack else None

@@ -99,8 +99,30 @@ def run_as_plan(function, *arrays):
     return plan(feed)
 
 
+def assert_as_on_numpy(function, *arrays, runs=1, tolerance=1e-5):
+    """Some runs of `function` give the same compiled as on NumPy's kernels. Returns the compiled plan."""
+    main, startup, results = static.Program(), static.Program(), []
+    feed = {f"input{index}": array for index, array in enumerate(arrays)}
+    with static.program_guard(main, startup):
+        fetches = function(*[static.data(name, array.shape, array.dtype) for name, array in feed.items()])
+    for plugins in (without_plugin("native"), contextlib.nullcontext()):
+        with plugins:
+            oarlock.seed(0)
+            static.Executor().run(startup)
+            plan = static.Executor().prepare(main, feed, fetches)
+            results.append([array for _ in range(runs) for array in plan(feed)])
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected, tolerance)
+    return plan
+
+
 def kernels(plan):
     return [step.kernel for step in plan.steps()]
+
+
+def computing(plan):
+    """The kernels, less those that only change a layout."""
+    return [kernel for kernel in kernels(plan) if kernel not in ("native view", "native transposition")]
 
 
 @contextlib.contextmanager

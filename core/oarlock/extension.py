@@ -38,7 +38,7 @@ from oarlock._kernel.sparsity import (
     weight_use,
 )
 from oarlock._kernel.state import isolated
-from oarlock._kernel.static.fusion import Group, fuse_elementwise
+from oarlock._kernel.static.fusion import Group, fuse_elementwise, merge_runs
 from oarlock._kernel.static.liveness import lifetimes, share_memory
 from oarlock._kernel.static.modes import eager_mode, recording_role
 from oarlock._kernel.static.program import Node, Value
@@ -92,6 +92,7 @@ __all__ = [
     "larger",
     "lifetimes",
     "list_plugins",
+    "merge_runs",
     "model_format_for",
     "named",
     "notify",

@@ -47,7 +47,11 @@ class Backend(Protocol):
 
 
 class SegmentRunner(Protocol):
-    """A compiled segment with its sizes filled in. Several threads may call it at once."""
+    """A compiled segment with its sizes filled in. Several threads may call it at once.
+
+    It may also have a method `in_steps(inputs, state, after_step)`, which does the same and calls
+    `after_step()` after each step that `describe` lists. Without one, a profile shows it as a whole.
+    """
 
     def __call__(self, inputs: Sequence[Array], state: Mapping[Value, Storage], /) -> Sequence[Array]:
         """Compute the segment's outputs, in new memory, from its inputs and the scope's variables.

@@ -67,6 +67,12 @@ class FunctionBuilder:
         variable.set(initial)
         return variable
 
+    def stack_memory(self, count: int, element: ir.Type = F32) -> Pointer:
+        with self.code.goto_entry_block():
+            slots = self.code.alloca(element, count)
+        slots.type, slots.align = POINTER, 64
+        return Pointer(self.code, slots, element)
+
     def when(self, condition: Expr) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.code.if_then(condition.value)
         return block
@@ -107,6 +113,13 @@ class FunctionBuilder:
         with self.when(rest > 0):
             yield stop - rest, rest
 
+    def call_address(self, address: Expr, signature: ir.FunctionType, *arguments: ir.Value) -> Expr:
+        function = self.code.inttoptr(address.value, signature.as_pointer())
+        return Expr(self.code, self.code.call(function, arguments))
+
+    def run_command(self, command: Pointer, task: ir.Value, scratch: ir.Value) -> Expr:
+        return self.call_address((command + KERNEL_WORD).load(), KERNEL_TYPE, command.value, task, scratch)
+
     def load(self) -> int:
         """Compile the finished function, and return its address."""
         return _machine.load(self.module, self.function.name, self.target)
@@ -124,8 +137,12 @@ class KernelBuilder(FunctionBuilder):
         self._command = Pointer(self.code, command, I64)
 
     def size(self, name: str) -> Expr:
-        self.arguments.append(name)
-        return (self._command + (HEADER_WORDS + len(self.arguments) - 1)).load()
+        if name not in self.arguments:
+            self.arguments.append(name)
+        return (self._command + (HEADER_WORDS + self.arguments.index(name))).load()
+
+    def sizes(self, names: str) -> list[Expr]:
+        return [self.size(name) for name in names.split()]
 
     def buffer(self, name: str, element: ir.Type = F32) -> Pointer:
         return Pointer(self.code, self.code.inttoptr(self.size(name).value, POINTER), element)
@@ -135,6 +152,21 @@ class KernelBuilder(FunctionBuilder):
         tasks = (self._command + TASKS_WORD).load()
         return total * self.task // tasks, total * (self.task + 1) // tasks
 
+    def delegate(self, name: str, *numbers: Expr) -> None:
+        """If the argument `name` is a launch, run it on this thread. Its kernel gets `numbers` from `handed`.
+
+        Kernels that work on one another's data while it is in the cache are still compiled only once each.
+        """
+        slots = self.stack_memory(len(numbers), I64)
+        with self.when((offset := self.size(name)) > 0):
+            for index, number in enumerate(numbers):
+                (slots + index).store(number)
+            self.run_command(self._command + offset, self.code.ptrtoint(slots.value, I64), self.scratch.value)
+
+    def handed(self, count: int) -> list[Expr]:
+        slots = Pointer(self.code, self.code.inttoptr(self.task.value, POINTER), I64)
+        return [(slots + index).load() for index in range(count)]
+
     def decline_if(self, condition: Expr) -> None:
         """Leave inputs that this kernel does not handle to the backend's own, for its result or its error."""
         with self.code.if_then(condition.value, likely=False):
@@ -142,7 +174,7 @@ class KernelBuilder(FunctionBuilder):
 
 
 class Launch(NamedTuple):
-    """One command. An argument is a number, or whatever the frame can find an address for."""
+    """One command. An argument is a number, a launch to delegate to, or a buffer of the frame."""
 
     address: int
     tasks: int

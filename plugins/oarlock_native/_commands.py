@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock_native._builder import HEADER_WORDS, THREAD_SCRATCH_BYTES
+from oarlock_native._builder import LENGTH_WORD, THREAD_SCRATCH_BYTES, Launch
 from oarlock_native._memory import address_of, aligned_bytes
 from oarlock_native._pool import get_pool
 
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Sequence
 
     from numpy.typing import NDArray
-
-    from oarlock_native._builder import Launch
 
 
 class Inside(NamedTuple):
@@ -44,33 +42,42 @@ class Commands:
         self._pool = get_pool()
 
     def _append(self, launch: Launch) -> None:
+        """A launch that another delegates to lies within that one's words."""
         self._parallel |= launch.tasks > 1
-        self.words.extend([launch.address, launch.tasks, HEADER_WORDS + len(launch.arguments)])
+        start, delegated = len(self.words), {}
+        self.words.extend([launch.address, launch.tasks, 0])
         for argument in launch.arguments:
-            if isinstance(argument, np.ndarray | np.generic):
+            word = 0
+            if isinstance(argument, int):
+                word = argument
+            elif isinstance(argument, np.ndarray | np.generic):
                 self._arrays.append(np.asarray(argument, order="C"))
-                self.words.append(address_of(self._arrays[-1]))
-            elif isinstance(argument, int):
-                self.words.append(argument)
-            else:
+                word = address_of(self._arrays[-1])
+            elif isinstance(argument, Launch):
+                delegated[len(self.words)] = argument
+            elif argument is not None:
                 buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
                 self.places[buffer].append((len(self.words), offset))
-                self.words.append(0)
+            self.words.append(word)
+        for place, inner in delegated.items():
+            self.words[place] = len(self.words) - start
+            self._append(inner)
+        self.words[start + LENGTH_WORD] = len(self.words) - start
 
     def point(self, argument: Hashable, address: int) -> None:
         for place, offset in self.places.get(argument, ()):
             self.words[place] = address + offset
 
-    def run(self, start: int, scratch: int) -> int:
-        """Run from word `start`. Returns the position of a command that declined, or else the end."""
-        return self._pool.run(self._address, start, len(self.words), scratch, self._parallel)
+    def run(self, start: int, stop: int, scratch: int) -> int:
+        """Run these words. Returns the position of a command that declined, or else `stop`."""
+        return self._pool.run(self._address, start, stop, scratch, self._parallel)
 
 
 def run_once(launch: Launch) -> None:
     """Run a launch whose buffers are all arrays."""
     scratch = aligned_bytes(THREAD_SCRATCH_BYTES)
     commands = Commands([[launch]])
-    if commands.run(0, address_of(scratch)) < len(commands.words):
+    if commands.run(0, len(commands.words), address_of(scratch)) < len(commands.words):
         raise RuntimeError(
             "a weight changed while it was being packed; do not edit a model that another thread runs"
         )

@@ -5,59 +5,38 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import (
-    PlanLine,
-    fuse_elementwise,
-    lifetimes,
-    resolve,
-    share_memory,
-    weight_use,
-)
-from oarlock_native._frame import Blueprint, Runner, Workspace
+from oarlock.extension import PlanLine, lifetimes, resolve, share_memory, weight_use
+from oarlock_native._frame import Blueprint
+from oarlock_native._grouping import step_kind, steps_of
+from oarlock_native._layout import with_channels_last
 from oarlock_native._memory import CACHE_LINE, round_up
-from oarlock_native._products.convolution import ConvolutionStep
-from oarlock_native._products.stacked import StackedProductStep
-from oarlock_native._products.step import ProductStep
-from oarlock_native._steps import LoopStep, OneHotStep, ReductionStep, ViewStep
-from oarlock_native._transposing import TransposeStep
+from oarlock_native._running import Runner
+from oarlock_native._steps.movement import ViewStep
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from oarlock.extension import Group, Node, Segment, Storage, Value
-    from oarlock_native._lowering import Step
-
-_STEP_KINDS = (LoopStep, ProductStep, StackedProductStep, ReductionStep, OneHotStep, TransposeStep, ViewStep)
+    from oarlock.extension import Node, Segment, Storage, Value
 
 
 class NativeCompiler:
     def supports(self, node: Node) -> bool:
-        return ConvolutionStep.supports(node) or any(kind.supports(node) for kind in _STEP_KINDS)
+        return step_kind(node) is not None
 
     def compile(self, segment: Segment) -> NativeSegment:
         return NativeSegment(segment)
-
-
-def _step_for(group: Group, segment: Segment) -> Step:
-    if ConvolutionStep.supports(group.nodes[0]):
-        return ConvolutionStep(group, segment.mutable)
-    return next(kind(group) for kind in _STEP_KINDS if kind.supports(group.nodes[0]))
 
 
 class NativeSegment:
     """Ops that run in one call to machine code."""
 
     def __init__(self, segment: Segment) -> None:
-        groups = fuse_elementwise(segment.nodes, segment.outputs)
         self._segment = segment
-        self._steps = [_step_for(group, segment) for group in groups]
+        self._steps = steps_of(with_channels_last(segment), segment.outputs, segment.mutable)
         self._owners: dict[Value, Value] = {}  # for each view, the value whose memory it is
-        for step in self._steps:
-            if isinstance(step, ViewStep):
-                (node,) = step.group.nodes
-                self._owners[node.outputs[0]] = self._owners.get(node.inputs[0], node.inputs[0])
-        self._spans = lifetimes(groups, self._owners)
-        self._workspaces: list[Workspace] = []  # idle ones; all sizes share them
+        for node in (step.node for step in self._steps if isinstance(step, ViewStep)):
+            self._owners[node.outputs[0]] = self._owners.get(node.inputs[0], node.inputs[0])
+        self._spans = lifetimes([step.group for step in self._steps], self._owners)
 
     def describe(self, state: Mapping[Value, Storage]) -> list[PlanLine]:
         return [PlanLine(step.group.nodes, f"native {step.label(state)}") for step in self._steps]
@@ -85,4 +64,4 @@ class NativeSegment:
             internal_bytes=total,
             weights={use[0] for node in segment.nodes if (use := weight_use(node))},
         )
-        return Runner(blueprint, self._workspaces)
+        return Runner(blueprint)

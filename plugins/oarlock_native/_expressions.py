@@ -197,6 +197,11 @@ def lane_numbers(code: ir.IRBuilder, element: ir.Type, lanes: int) -> Expr:
     return Expr(code, ir.Constant(ir.VectorType(element, lanes), list(range(lanes))))
 
 
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    """A mask of the first `count` lanes. `count` may be negative, or more than there are."""
+    return lane_numbers(count.code, I32, lanes) < count.at_least(0).at_most(lanes).convert(I32)
+
+
 @attrs.frozen(eq=False)
 class Pointer:
     """An address of elements. With a `count`, only that many lanes touch memory; the others read as zero."""
@@ -207,7 +212,7 @@ class Pointer:
 
     def __add__(self, offset: Expr | int) -> Pointer:
         index = offset.value if isinstance(offset, Expr) else I64(offset)
-        return attrs.evolve(self, value=self.code.gep(self.value, [index], source_etype=self.element))
+        return Pointer(self.code, self.code.gep(self.value, [index], source_etype=self.element), self.element)
 
     def of(self, element: ir.Type) -> Pointer:
         return attrs.evolve(self, element=element)
@@ -216,22 +221,12 @@ class Pointer:
         kind = ir.VectorType(self.element, lanes) if lanes else self.element
         if count is None or lanes is None:
             return Expr(self.code, self.code.load(self.value, typ=kind, align=1))
-        return self.load_where(Expr(self.code, self._mask(lanes, count)))
+        return self.load_where(first_lanes(count, lanes))
 
     def load_where(self, mask: Expr) -> Expr:
         kind = mask.shaped(self.element)
         arguments = (self.value, I32(1), mask.value, ir.Constant(kind, None))
         return call(self.code, f"llvm.masked.load.{_mangled(kind)}.p0", kind, *arguments)
-
-    def gather(self, offsets: Expr, mask: Expr) -> Expr:
-        """The element at each lane's offset."""
-        kind, addresses = (
-            mask.shaped(self.element),
-            self.code.gep(self.value, [offsets.value], source_etype=self.element),
-        )
-        addresses.type = mask.shaped(POINTER)  # which llvmlite does not work out for a vector of offsets
-        arguments = (addresses, I32(1), mask.value, ir.Constant(kind, None))
-        return call(self.code, f"llvm.masked.gather.{_mangled(kind)}.v{mask.lanes}p0", kind, *arguments)
 
     def store(self, value: Expr, count: Expr | None = None) -> None:
         if count is None or value.lanes is None:
@@ -242,14 +237,16 @@ class Pointer:
             with full:
                 self.store(value)
             with partial:
-                arguments = (value.value, self.value, I32(1), self._mask(value.lanes, count))
-                call(
-                    self.code, f"llvm.masked.store.{_mangled(value.value.type)}.p0", ir.VoidType(), *arguments
-                )
+                self.store_where(value, first_lanes(count, value.lanes))
 
-    def prefetch(self) -> None:
-        """Start to bring this address into the cache. Any address is safe."""
-        call(self.code, "llvm.prefetch.p0", ir.VoidType(), self.value, I32(0), I32(3), I32(1))
+    def store_where(self, value: Expr, mask: Expr) -> None:
+        arguments = (value.value, self.value, I32(1), mask.value)
+        call(self.code, f"llvm.masked.store.{_mangled(value.value.type)}.p0", ir.VoidType(), *arguments)
 
-    def _mask(self, lanes: int, count: Expr) -> ir.Value:
-        return (lane_numbers(self.code, I32, lanes) < count.at_least(0).at_most(lanes).convert(I32)).value
+    def prefetch(self, level: int = 1) -> None:
+        """Start to bring this address into that level of the cache. Any address is safe."""
+        call(self.code, "llvm.prefetch.p0", ir.VoidType(), self.value, I32(0), I32(4 - level), I32(1))
+
+    def unless(self, condition: Expr, other: Pointer) -> Pointer:
+        """This address, or `other` if `condition` holds."""
+        return attrs.evolve(self, value=self.code.select(condition.value, other.value, self.value))

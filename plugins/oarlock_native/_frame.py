@@ -1,10 +1,8 @@
-"""Running a compiled segment: its memory, and keeping its commands pointed at the right arrays."""
+"""A compiled segment's commands, kept pointed at the right arrays."""
 
 from __future__ import annotations
 
 import bisect
-import math
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,18 +12,21 @@ from oarlock.extension import resolve
 from oarlock_native import _machine
 from oarlock_native._builder import THREAD_SCRATCH_BYTES
 from oarlock_native._commands import Commands
+from oarlock_native._layout import in_own_layout
 from oarlock_native._lowering import Lowering, Step, Temporary
-from oarlock_native._memory import address_of, aligned_bytes, aligned_copy
+from oarlock_native._memory import address_of, aligned_copy
 from oarlock_native._pool import get_pool
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from numpy.typing import NDArray
 
     from oarlock.extension import Segment, Storage, Value
 
     _Declared = tuple[Value, tuple[int, ...], np.dtype[Any]]
+
+_WORK_IN_A_CALL = 2e8  # cycles on each thread
 
 
 @attrs.frozen(eq=False)
@@ -62,76 +63,26 @@ def _as_declared(given: Any, declared: _Declared) -> NDArray[Any]:
     return array
 
 
-class Workspace:
-    """The memory of one call in progress, and the frames that point into it."""
-
-    def __init__(self) -> None:
-        self.memory = aligned_bytes(0)
-        self.frames: weakref.WeakKeyDictionary[Runner, Frame] = weakref.WeakKeyDictionary()
-
-    def reserve(self, size: int) -> NDArray[np.uint8]:
-        if size > len(self.memory):
-            self.frames.clear()
-            self.memory = aligned_bytes(size)
-        return self.memory
-
-
-@attrs.frozen(eq=False)
-class Runner:
-    """Threads that call at the same time each take a workspace of their own."""
-
-    blueprint: Blueprint
-    idle: list[Workspace]
-
-    def __call__(self, inputs: Sequence[Any], state: Mapping[Value, Storage]) -> list[NDArray[Any]]:
-        try:
-            workspace = self.idle.pop()
-        except IndexError:
-            workspace = Workspace()
-        try:
-            frame = workspace.frames.get(self)
-            if frame is None or not frame.refresh(state):
-                frame = workspace.frames[self] = Frame(self.blueprint, state, workspace)
-            return frame.run(inputs)
-        finally:
-            self.idle.append(workspace)
-
-
 class Frame:
-    """The commands of a segment, for one set of sizes, one scope and one workspace."""
+    """The commands of a segment, for one set of sizes and one scope. One thread uses it at a time."""
 
-    def __init__(self, blueprint: Blueprint, state: Mapping[Value, Storage], workspace: Workspace) -> None:
+    def __init__(self, blueprint: Blueprint, state: Mapping[Value, Storage]) -> None:
         segment = blueprint.segment
         self._blueprint = blueprint
         self._state: Mapping[Value, Storage] | None = state
         variables = dict.fromkeys(v for node in segment.nodes for v in node.inputs if v.kind == "state")
-        self._mutable = [state[value] for value in variables if value in segment.mutable]
         self._written = [state[value] for value in {node.assigned for node in segment.nodes} if value]
         self._packed = [(state[value], state[value].version) for value in blueprint.weights - segment.mutable]
-        self._take_ownership()
+        for value in segment.mutable & variables.keys():
+            _take_ownership(state[value])
 
-        lowering = Lowering(_machine.host(), get_pool().threads, blueprint.sizes, state, segment.mutable)
-        launches, temporary_bytes = [], 0
-        for step in blueprint.steps:
-            lowering.temporary_bytes = 0
-            launches.append(step.launches(lowering))
-            temporary_bytes = max(temporary_bytes, lowering.temporary_bytes)
-        self._commands = commands = Commands(launches)
+        self._lower(state)
+        commands = self._commands
         for view, owner in blueprint.owners.items():
             commands.places[owner] += commands.places.pop(view, [])
-
-        memory = workspace.reserve(THREAD_SCRATCH_BYTES + blueprint.internal_bytes + temporary_bytes)
-        self._scratch, self._internal = address_of(memory), memory[THREAD_SCRATCH_BYTES:]
-        for value, offset in blueprint.offsets.items():
-            commands.point(value, self._scratch + THREAD_SCRATCH_BYTES + offset)
-        for argument in commands.places:
-            if isinstance(argument, Temporary):
-                commands.point(
-                    argument, address_of(self._internal) + blueprint.internal_bytes + argument.offset
-                )
-
+        self._address = 0  # of the memory that the commands point into
         self._lasting: dict[Value, NDArray[Any]] = {}
-        self._seen: list[list[Any]] = [[value, state[value], state[value].array] for value in variables]
+        self._seen = [(state[v], state[v].array, v in segment.mutable, v) for v in variables]
         for value, array in [*blueprint.constants.items(), *((v, state[v].array) for v in variables)]:
             self._point(value, array)
         # The arrays that are new on every run are kept in a list: the inputs, and then the fresh results.
@@ -141,16 +92,35 @@ class Frame:
         self._fresh = [(blueprint.shape(value), value.spec.dtype) for value in blueprint.fresh]
         self._outputs = [(value, self._passing.get(value)) for value in segment.outputs]
 
-    def _take_ownership(self) -> None:
-        """Updates happen in place, so a variable that the plan changes needs an array that is its alone."""
-        for storage in self._mutable:
-            if not storage.exclusive:
-                storage.array = aligned_copy(np.asarray(storage.array))
-                storage.exclusive = True
+    def _lower(self, state: Mapping[Value, Storage]) -> None:
+        blueprint = self._blueprint
+        lowering = Lowering(_machine.host(), get_pool().threads, blueprint.sizes, state)
+        launches, pauses, temporary_bytes, has_written = [], [], 0, False
+        for index, step in enumerate(blueprint.steps):
+            lowering.temporary_bytes = 0
+            launches.append(step.launches(lowering))
+            temporary_bytes = max(temporary_bytes, lowering.temporary_bytes)
+            # Python sees Ctrl-C between calls. Once an update has begun, it is finished first.
+            has_written = has_written or any(node.assigned for node in step.group.nodes)
+            if lowering.work > _WORK_IN_A_CALL * lowering.threads and not has_written:
+                lowering.work = 0
+                pauses.append(index)
+        self._commands = Commands(launches)
+        self._stops = [self._commands.step_ends[index] for index in (*pauses, -1)]
+        self.bytes = THREAD_SCRATCH_BYTES + blueprint.internal_bytes + temporary_bytes
 
     def _point(self, value: Value, array: Any) -> None:
         self._lasting[value] = contiguous = _as_declared(array, self._blueprint.declared(value))
         self._commands.point(value, address_of(contiguous))
+
+    def _move_to(self, address: int) -> None:
+        commands, blueprint, start = self._commands, self._blueprint, address + THREAD_SCRATCH_BYTES
+        for argument in commands.places:
+            if isinstance(argument, Temporary):
+                commands.point(argument, start + blueprint.internal_bytes + argument.offset)
+            elif argument in blueprint.offsets:
+                commands.point(argument, start + blueprint.offsets[argument])
+        self._address = address
 
     def refresh(self, state: Mapping[Value, Storage]) -> bool:
         """Follow the variables that have new arrays. False if the kernels must be chosen again."""
@@ -159,18 +129,28 @@ class Frame:
         for storage, version in self._packed:
             if storage.version != version:
                 return False
-        if self._mutable:
-            self._take_ownership()
-        for seen in self._seen:
-            value, storage, array = seen
-            if storage.array is not array:
-                if value in self._blueprint.weights:
-                    return False
-                seen[2] = storage.array
-                self._point(value, storage.array)
+        for storage, array, is_mutable, _ in self._seen:
+            if storage.array is not array or (is_mutable and not storage.exclusive):
+                return self._follow()
         return True
 
-    def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+    def _follow(self) -> bool:
+        for index, (storage, array, is_mutable, value) in enumerate(self._seen):
+            if value in self._blueprint.weights and storage.array is not array:
+                return False
+            if is_mutable:
+                _take_ownership(storage)
+            if storage.array is not array:
+                self._point(value, storage.array)
+                self._seen[index] = storage, storage.array, is_mutable, value
+        return True
+
+    def run(
+        self, inputs: Sequence[Any], memory: NDArray[Any], start: int, after_step: Callable[[], None] | None
+    ) -> list[NDArray[Any]]:
+        """`memory` is at the address `start`, and has at least `self.bytes`."""
+        if start != self._address:
+            self._move_to(start)
         commands, words = self._commands, self._commands.words
         arrays = list(map(_as_declared, inputs, self._input_specs))
         for shape, dtype in self._fresh:
@@ -181,33 +161,45 @@ class Frame:
                 words[place] = address + offset
         try:
             position = 0
-            while (position := commands.run(position, self._scratch)) < len(words):
-                position = self._run_on_backend(position, arrays)
+            for stop in self._stops if after_step is None else commands.step_ends:
+                while position < stop and (position := commands.run(position, stop, start)) < stop:
+                    position = self._run_on_backend(position, arrays, memory)
+                if after_step is not None:
+                    after_step()
         finally:
             for storage in self._written:
                 storage.version += 1
         return [
-            self._array(value, arrays) if index is None else arrays[index] for value, index in self._outputs
+            self._array(v, arrays, memory) if index is None else arrays[index] for v, index in self._outputs
         ]
 
-    def _run_on_backend(self, position: int, arrays: Sequence[NDArray[Any]]) -> int:
+    def _run_on_backend(self, position: int, arrays: Sequence[NDArray[Any]], memory: NDArray[Any]) -> int:
         """Give a step whose kernel declined to the backend, and return where the next step starts."""
         self._state = None  # a weight may have lost its pattern, so choose again next time
         blueprint, ends = self._blueprint, self._commands.step_ends
         index = bisect.bisect_right(ends, position)
-        (node,) = blueprint.steps[index].group.nodes
-        kernel = blueprint.segment.backend_kernel(node, blueprint.sizes)
-        (result,) = kernel(*[self._array(value, arrays) for value in node.inputs])
-        self._array(node.outputs[0], arrays)[...] = result
+        group = blueprint.steps[index].group
+        known = {value: self._array(value, arrays, memory) for value in group.inputs}
+        for node in group.nodes:
+            kernel = blueprint.segment.backend_kernel(node, blueprint.sizes)
+            known[node.outputs[0]] = in_own_layout(node, kernel, [known[value] for value in node.inputs])
+        for value in group.outputs:
+            self._array(value, arrays, memory)[...] = known[value]
         return ends[index]
 
-    def _array(self, value: Value, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    def _array(self, value: Value, arrays: Sequence[NDArray[Any]], memory: NDArray[Any]) -> NDArray[Any]:
         blueprint = self._blueprint
         owner, shape = blueprint.owners.get(value, value), blueprint.shape(value)
         if owner in blueprint.offsets:
-            return np.frombuffer(
-                self._internal.data, value.spec.dtype, math.prod(shape), blueprint.offsets[owner]
-            ).reshape(shape)
-        return (arrays[self._passing[owner]] if owner in self._passing else self._lasting[owner]).reshape(
-            shape
-        )
+            return np.ndarray(
+                shape, value.spec.dtype, memory, THREAD_SCRATCH_BYTES + blueprint.offsets[owner]
+            )
+        whole = arrays[self._passing[owner]] if owner in self._passing else self._lasting[owner]
+        return whole.reshape(shape)
+
+
+def _take_ownership(storage: Storage) -> None:
+    """Updates happen in place, so a variable that the plan changes needs an array that is its alone."""
+    if not storage.exclusive:
+        storage.array = aligned_copy(np.asarray(storage.array))
+        storage.exclusive = True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+import abc
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import attrs
 
@@ -10,11 +11,9 @@ from oarlock.extension import resolve
 from oarlock_native._memory import CACHE_LINE, round_up
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Mapping
+    from collections.abc import Mapping
 
-    from numpy.typing import NDArray
-
-    from oarlock.extension import Group, Shape, Storage, Value
+    from oarlock.extension import Group, Node, Shape, Storage, Value
     from oarlock_native._builder import Launch
     from oarlock_native._machine import Target
 
@@ -26,6 +25,7 @@ class Temporary(NamedTuple):
     """Memory that lasts for one step."""
 
     offset: int
+    size: int
 
 
 @attrs.define
@@ -34,9 +34,9 @@ class Lowering:
     threads: int
     sizes: Mapping[str, int]
     state: Mapping[Value, Storage]
-    mutable: frozenset[Value]
     temporary_bytes: int = 0
-    keeps_packings: bool = True
+    work: float = 0  # of all the tasks so far
+    is_trial: bool = False  # the launches will only be timed, so their buffers need no values
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         resolved: tuple[int, ...] = resolve(shape, self.sizes)
@@ -45,14 +45,11 @@ class Lowering:
     def temporary(self, size: int) -> Temporary:
         offset = self.temporary_bytes
         self.temporary_bytes += round_up(size, CACHE_LINE)
-        return Temporary(offset)
-
-    def derived(self, weight: Storage, form: Hashable, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        """A constant weight in some form, which lasts until its values change."""
-        return weight.derived((self.target, form), build) if self.keeps_packings else build()
+        return Temporary(offset, size)
 
     def tasks(self, work: float, units: int) -> int:
         """Into how many tasks to cut `units` that take about `work` cycles in all."""
+        self.work += work
         wanted = (
             min(int(work / _WORK_IN_A_TASK), self.threads * _TASKS_FOR_A_THREAD) if self.threads > 1 else 1
         )
@@ -61,13 +58,21 @@ class Lowering:
         return min(max(wanted, 1), units)
 
 
-class Step(Protocol):
-    """A group of nodes that the kernels can run. Only a step of one node may decline its inputs."""
+class Step(abc.ABC):
+    """A group of nodes that the kernels can run. One that assigns never declines its inputs."""
 
-    @property
-    def group(self) -> Group: ...
+    kind: ClassVar[str]
+
+    def __init__(self, group: Group, mutable: frozenset[Value]) -> None:
+        self.group, self.node, self.mutable = group, group.nodes[0], mutable
+
+    @staticmethod
+    @abc.abstractmethod
+    def supports(node: Node) -> bool: ...
 
     def label(self, state: Mapping[Value, Storage]) -> str:
         """The kernel's name in a printed plan."""
+        return self.kind
 
+    @abc.abstractmethod
     def launches(self, lowering: Lowering) -> list[Launch]: ...

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from oarlock_native._builder import KERNEL_TYPE, KERNEL_WORD, LENGTH_WORD, TASKS_WORD, FunctionBuilder
+from oarlock_native._builder import LENGTH_WORD, TASKS_WORD, FunctionBuilder
 from oarlock_native._expressions import BOOL, I32, I64, POINTER, Expr, Pointer, call, constant
 
 if TYPE_CHECKING:
@@ -42,13 +42,8 @@ class _Scheduler(FunctionBuilder):
         )
         return Expr(self.code, self.code.extract_value(outcome, 1))
 
-    def call_address(self, address: Expr, signature: ir.FunctionType, *arguments: ir.Value) -> Expr:
-        function = self.code.inttoptr(address.value, signature.as_pointer())
-        return Expr(self.code, self.code.call(function, arguments))
-
     def run_task(self, command: Pointer, task: Expr) -> Expr:
-        kernel = (command + KERNEL_WORD).load()
-        return self.call_address(kernel, KERNEL_TYPE, command.value, task.value, self.scratch).convert(I64)
+        return self.run_command(command, task.value, self.scratch).convert(I64)
 
     def take_tasks(self, *, from_front: bool) -> Expr:
         """Claim and run tasks until none is left, and say whether there were any."""

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock
-from helpers import assert_close, kernels, normal, prepare, run_as_plan
+from helpers import assert_close, computing, kernels, normal, prepare, run_as_plan
 from oarlock import nn
 from oarlock.incubate import asp
 from oarlock_native._products import choice
@@ -50,7 +50,7 @@ def test_a_convolution_of_any_shape(data, kind, window, stride, dilation):
         )
     else:
         plan, feed = prepare(layer, x)
-    assert kernels(plan) == [f"native {kind.replace('fed', 'dense')} convolution"]
+    assert computing(plan) == [f"native {kind.replace('fed', 'dense')} convolution"]
     assert_close(plan(feed)[0], convolved(x, weight, stride, padding, dilation))
 
 
@@ -101,7 +101,7 @@ def test_any_transposition(data, shape):
     [
         (lambda: nn.Linear(300, 50, bias_attr=nn.initializer.Normal()), (3, 300), "3 rows"),
         (lambda: nn.Linear(300, 50, bias_attr=nn.initializer.Normal()), (200, 300), "200 rows"),
-        (lambda: nn.Conv2D(36, 20, 3), (2, 36, 9, 9), "49 positions"),
+        (lambda: nn.Conv2D(36, 20, 3), (2, 36, 9, 9), "98 rows"),
     ],
 )
 def test_dense_runs_where_it_measures_faster_and_gives_the_same_bits(build, shape, sizes, monkeypatch):
@@ -113,5 +113,5 @@ def test_dense_runs_where_it_measures_faster_and_gives_the_same_bits(build, shap
         monkeypatch.setattr(choice, "_least_times", lambda trials, times=times: measure(trials) and times)
         plan, feed = prepare(layer, x)
         results += plan(feed)
-        assert kernels(plan)[0].endswith(f"(dense at {sizes})") == (times == [2, 1])
+        assert computing(plan)[0].endswith(f"(dense at {sizes})") == (times == [2, 1])
     np.testing.assert_array_equal(*results)

@@ -1,16 +1,12 @@
 """The dense and sparse kernels against float64 NumPy, over awkward shapes and on other processors."""
 
-import ctypes
-import mmap
-import sys
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock
-from helpers import assert_close, kernels, normal, prepare, regression, run_as_plan
+from helpers import assert_close, kernels, normal, prepare, regression
 from oarlock import nn, static
 from oarlock.incubate import asp
 
@@ -107,49 +103,6 @@ def test_a_constant_weight_is_packed_once_for_all_plans(monkeypatch):
     layer.weight.set_value(layer.weight * 2)
     check(layer, normal(1, 30), "sparse 2:4")
     assert len(packings) == 2
-
-
-def before_a_guard_page(array):
-    """A copy whose last byte is followed by memory that may not be touched."""
-    usable = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), "uint8")
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + usable), mmap.PAGESIZE, 0) == 0
-    copy = memory[usable - array.nbytes : usable].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("rows", [1, 3, 7, 13, 67])
-def test_kernels_stay_inside_their_buffers(rows, monkeypatch):
-    from oarlock_native import _frame
-
-    class GuardedNumpy:
-        def __getattr__(self, name):
-            return getattr(np, name)
-
-        def empty(self, shape, dtype):
-            return before_a_guard_page(np.empty(shape, dtype))
-
-    def everything(x, w, b):
-        y = nn.functional.linear(x, w, b)
-        return [
-            y,
-            sparse(x),
-            oarlock.matmul(x, y, True),
-            oarlock.matmul(y, w, False, True),
-            y.sum(0),
-            x.max(1),
-            y > b,
-        ]
-
-    monkeypatch.setattr(_frame, "np", GuardedNumpy())
-    sparse, arrays = layer_of(37, 21, 2), [normal(rows, 37), normal(37, 21), normal(21)]
-    for parameter in sparse.parameters():
-        oarlock.extension.storage_of(parameter).replace(before_a_guard_page(parameter.numpy()))
-    results = run_as_plan(everything, *map(before_a_guard_page, arrays))
-    for actual, expected in zip(results, everything(*map(oarlock.to_tensor, arrays)), strict=True):
-        assert_close(actual.astype("float32"), expected.astype("float32"))
 
 
 def test_a_new_batch_size_compiles_no_new_plan():

@@ -1,12 +1,13 @@
 """The kernels on other processors than this one."""
 
-import numpy as np
+import importlib
+import pkgutil
+
 import pytest
 
-import oarlock
-from helpers import assert_close, normal, run_as_plan
-from oarlock import nn
-from oarlock.incubate import asp
+import oarlock_native._kernels
+from every_kernel import use_every_kernel
+from helpers import assert_close
 from oarlock_native import _machine, _pool, _scheduler
 from oarlock_native._machine import Target
 
@@ -18,33 +19,10 @@ X86 = {
 }
 
 
-def use_every_kernel():
-    """Pairs of compiled and eager results."""
-    sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
-    asp.prune_model(sparse)
-
-    def everything(x, labels):
-        x.stop_gradient = False
-        out = dense(oarlock.tanh(sparse(x)))
-        nn.functional.cross_entropy(out, labels).backward()
-        results = [out, x.grad, dense.weight.grad, dense.bias.grad]
-        dense.clear_gradients(False)
-        return results
-
-    convolutions = nn.Sequential(nn.Conv2D(3, 8, 3, padding=1), pruned := nn.Conv2D(8, 20, 2, stride=2))
-    asp.prune_model(pruned)
-
-    def rearranging(images):
-        features = convolutions(images)
-        return [features @ features.transpose([0, 1, 3, 2]), features.transpose([1, 0, 2, 3])]
-
-    images = normal(2, 3, 11, 40)
-    yield from zip(run_as_plan(rearranging, images), rearranging(oarlock.to_tensor(images)), strict=True)
-    for rows in (1, 3, 17, 130):
-        arrays = normal(rows, 70), np.arange(rows) % 37
-        yield from zip(
-            run_as_plan(everything, *arrays), everything(*map(oarlock.to_tensor, arrays)), strict=True
-        )
+def names_of_all_kernels():
+    for found in pkgutil.iter_modules(oarlock_native._kernels.__path__, "oarlock_native._kernels."):
+        members = vars(importlib.import_module(found.name))
+        yield from (name for name, member in members.items() if hasattr(member, "cache_info"))
 
 
 @pytest.mark.parametrize("feature", X86)
@@ -95,7 +73,7 @@ def test_other_targets_compile(target, instruction, monkeypatch):
     list(use_every_kernel())
     _scheduler.compile_runner(target)
     _scheduler.compile_worker(target)
-    assert len(assembly) == 15
+    assert assembly.keys() == {"run", "work", *names_of_all_kernels()}
     assert all(
         instruction in assembly[name] for name in ("dense_product", "sparse_few_rows", "sparse_many_rows")
     )

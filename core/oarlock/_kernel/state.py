@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.shapes import Requirement
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.static.scope import Scope
+    from oarlock._kernel.static.timeline import Timeline
     from oarlock._kernel.static.traces import Trace
     from oarlock._kernel.storage import Storage
     from oarlock._kernel.tensor import Tensor
@@ -38,6 +39,7 @@ class Process:
         self.hook_stamp = next(stamps)  # changes when a hook on a program's tensor does
         self.layer_stamp = next(stamps)  # changes when any layer's attributes or forward hooks do
         self.save_pre_hooks: HookList | None = None
+        self.timeline: Timeline | None = None  # set while a profiler is running
         self.static_mode = False
         self.programs: tuple[Program, Program] | None = None
         self.scope: Scope | None = None

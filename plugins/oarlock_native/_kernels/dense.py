@@ -2,102 +2,133 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from oarlock_native._builder import KernelBuilder, kernel
+from oarlock_native._expressions import I8, I64, first_lanes
+from oarlock_native._kernels.panels import PANEL_VECTORS
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from oarlock_native._expressions import Expr, Pointer
 
-PANEL_VECTORS = 2
-DEPTH_BLOCK = 256  # a tile's rows of the left operand then stay in the first-level cache
+BLOCK_FLOATS = 3 << 14  # the most of the right operand that a thread packs into its scratch memory
+
+LeftForm = Literal["rows", "flipped", "indexed"]
+"""Stored `[rows, depth]`, stored `[depth, rows]`, or at `row_offsets[row] + level_offsets[level]`."""
 
 
 @kernel
-def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, *, flipped: bool) -> None:
-    """`result = left @ packed + bias`. With `flipped`, the left operand is stored `[depth, rows]`.
+def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, form: LeftForm) -> None:
+    """`result = left @ right + bias`, for each of `stacks`.
 
-    A unit of work is a rectangle of `task_rows` by `task_panels` in one of the `stacks`. At the edges, a tile
-    repeats its last row or panel, and stores only what exists.
+    A unit of work is a rectangle of `task_rows` by `task_panels`, summed `block` levels at a time and then
+    handed to `epilogue`. The right operand is `packed` already, or else `packer` packs each block of it.
     """
-    rows, columns, task_rows, task_panels = (
-        k.size(name) for name in ("rows", "columns", "task_rows", "task_panels")
+    rows, depth, columns, task_rows, task_panels, block, padded_depth = k.sizes(
+        "rows depth columns task_rows task_panels block padded_depth"
     )
-    panels = (columns + (PANEL_VECTORS * k.lanes - 1)) // (PANEL_VECTORS * k.lanes)
-    row_tasks = (rows + task_rows - 1) // task_rows
+    width, packs = PANEL_VECTORS * k.lanes, k.size("packer") > 0
+    panels, row_tasks = (columns + (width - 1)) // width, (rows + task_rows - 1) // task_rows
     rectangles = row_tasks * ((panels + task_panels - 1) // task_panels)
+    panel_step = packs.choose(block, padded_depth) * width
+
     with k.loop(*k.share(k.size("stacks") * rectangles)) as unit:
-        top, first_panel = unit % row_tasks * task_rows, unit % rectangles // row_tasks * task_panels
-        spans = (
-            (top, (top + task_rows).at_most(rows)),
-            (first_panel, (first_panel + task_panels).at_most(panels)),
+        stack, top = unit // rectangles, unit % row_tasks * task_rows
+        first_panel = unit % rectangles // row_tasks * task_panels
+        bottom, own_panels = (top + task_rows).at_most(rows), (panels - first_panel).at_most(task_panels)
+        first, end = first_panel * width, ((first_panel + own_panels) * width).at_most(columns)
+        left, result = (
+            k.buffer("left") + stack * k.size("left_step"),
+            k.buffer("result") + stack * rows * columns,
         )
-        _rectangle(k, unit // rectangles, *spans, tile_rows, tile_panels, flipped=flipped)
 
-
-def _rectangle(
-    k: KernelBuilder,
-    stack: Expr,
-    row_span: tuple[Expr, Expr],
-    panel_span: tuple[Expr, Expr],
-    tile_rows: int,
-    tile_panels: int,
-    *,
-    flipped: bool,
-) -> None:
-    bias, bias_count = k.buffer("bias"), k.size("bias_count")
-    rows, depth, columns, padded_depth = (
-        k.size(name) for name in ("rows", "depth", "columns", "padded_depth")
-    )
-    (top, bottom), (first_panel, end_panel), width = row_span, panel_span, PANEL_VECTORS * k.lanes
-    left, result = k.buffer("left") + stack * k.size("left_step"), k.buffer("result") + stack * rows * columns
-    packed = k.buffer("packed") + stack * ((columns + (width - 1)) // width * width * padded_depth)
-
-    with k.loop(0, depth.at_least(1), DEPTH_BLOCK) as front, k.loop(top, bottom, tile_rows) as row:
-        levels = (depth - front).at_most(DEPTH_BLOCK)
-        tile_row = [(row + n).at_most(bottom - 1) for n in range(tile_rows)]
-        if flipped:
-            lines, line_step = _gather_rows(
-                k, left + (front * rows + row), rows, bottom - row, levels, tile_rows
+        with k.loop(0, depth.at_least(1), block) as front:
+            levels = (depth - front).at_most(block)
+            k.delegate("packer", stack, front, levels, first, end)
+            right = (k.buffer("packed") + (first_panel * panel_step + front * width)).unless(packs, k.scratch)
+            # While this block is multiplied, the tiles fetch the next one between them.
+            coming = right + (front + block < depth).choose(
+                block * width, own_panels * panel_step - front * width
             )
-        else:
-            lines, line_step = [left + (one * depth + front) for one in tile_row], 1
-
-        with k.loop(first_panel, end_panel, tile_panels) as panel:
-            panels = [(panel + n).at_most(end_panel - 1) for n in range(tile_panels)]
-            parts = [(one, vector * k.lanes) for one in panels for vector in range(PANEL_VECTORS)]
-            weights = [packed + ((one * padded_depth + front) * width + offset) for one, offset in parts]
-            starts = [one * width + offset for one, offset in parts]
-            places = [[result + (one * columns + start) for start in starts] for one in tile_row]
-            whole = starts[-1] + k.lanes <= columns
-
-            tile = [
-                [k.variable((bias + start).load(k.lanes, bias_count - start)) for start in starts]
-                for _ in lines
-            ]
-            with k.when(front > 0):
-                for sums, line in zip(tile, places, strict=True):
-                    for total, place, start in zip(sums, line, starts, strict=True):
-                        total.set(place.load(k.lanes, columns - start))
-
-            with k.loop(0, levels) as level:
-                vectors = [(weight + level * width).load(k.lanes) for weight in weights]
-                for sums, source in zip(tile, lines, strict=True):
-                    factor = (source + level * line_step).load().splat(k.lanes)
-                    for total, vector in zip(sums, vectors, strict=True):
-                        total.set(vector.times_plus(factor, total.get()))
-
-            for inside in k.either(whole):
-                for sums, line in zip(tile, places, strict=True):
-                    for total, place, start in zip(sums, line, starts, strict=True):
-                        place.store(total.get(), None if inside else columns - start)
+            turn = k.variable(k.number(0))
+            with k.loop(top, bottom, tile_rows) as row:
+                # At the edges, a tile repeats its last row or panel.
+                tile_row = [(row + n).at_most(bottom - 1) for n in range(tile_rows)]
+                lines, offset_of = _lines(k, form, left, tile_row, front, levels)
+                with k.loop(0, own_panels, tile_panels) as panel:
+                    chosen = [(panel + n).at_most(own_panels - 1) for n in range(tile_panels)]
+                    parts = [(one, vector * k.lanes) for one in chosen for vector in range(PANEL_VECTORS)]
+                    ahead = (coming + (panel + turn.get() % tile_panels) * panel_step).of(I8)
+                    ahead += turn.get() // tile_panels * levels * k.size("pace")
+                    _tile(
+                        k,
+                        lambda level: [
+                            (line + offset).load() for offset in [offset_of(level)] for line in lines
+                        ],
+                        [right + (one * panel_step + offset) for one, offset in parts],
+                        [result + one * columns for one in tile_row],
+                        [first + one * width + offset for one, offset in parts],
+                        (front, levels),
+                        ahead if tile_rows > 3 else None,
+                    )
+                turn.set(turn.get() + 1)
+        k.delegate("epilogue", stack * rows + top, stack * rows + bottom, first, end)
 
 
-def _gather_rows(
-    k: KernelBuilder, corner: Pointer, stride: Expr, rows_left: Expr, levels: Expr, tile_rows: int
-) -> tuple[list[Pointer], int]:
-    """Copy a flipped tile to scratch: read in place, its far-apart levels would evict one another."""
-    padded = 1 << (tile_rows - 1).bit_length()
+def _lines(
+    k: KernelBuilder, form: LeftForm, left: Pointer, rows: list[Expr], front: Expr, levels: Expr
+) -> tuple[list[Pointer], Callable[[Expr], Expr]]:
+    """Where each of a tile's rows starts in this block, and how far from there a level is."""
+    if form == "rows":
+        return [left + (row * k.size("depth") + front) for row in rows], lambda level: level
+    if form == "indexed":
+        row_offsets, level_offsets = k.buffer("row_offsets", I64), k.buffer("level_offsets", I64) + front
+        return [left + (row_offsets + row).load() for row in rows], lambda level: (
+            level_offsets + level
+        ).load()
+    # Read in place, far-apart levels would evict one another.
+    padded, stride, copy = 1 << (len(rows) - 1).bit_length(), k.size("rows"), k.scratch + BLOCK_FLOATS
+    present = first_lanes(rows[-1] - rows[0] + 1, padded)
     with k.loop(0, levels) as level:
-        (k.scratch + level * padded).store((corner + level * stride).load(padded, rows_left))
-    return [k.scratch + k.number(n).at_most(rows_left - 1) for n in range(tile_rows)], padded
+        (copy + level * padded).store((left + ((front + level) * stride + rows[0])).load_where(present))
+    return [copy + (row - rows[0]) for row in rows], lambda level: level * padded
+
+
+def _tile(
+    k: KernelBuilder,
+    factors_at: Callable[[Expr], list[Expr]],
+    weights: list[Pointer],
+    results: list[Pointer],
+    starts: list[Expr],
+    block: tuple[Expr, Expr],
+    ahead: Pointer | None,
+) -> None:
+    """Add one block's products to a vector at each of `starts` in each row of `results`."""
+    (columns, pace), (front, levels), bias = k.sizes("columns pace"), block, k.buffer("bias")
+    known = (front > 0).choose(columns, k.size("bias_count"))
+    masks = [first_lanes(known - start, k.lanes) for start in starts]
+    sources = [bias.unless(front > 0, result) for result in results]
+    tile = [
+        [k.variable((source + start).load_where(mask)) for start, mask in zip(starts, masks, strict=True)]
+        for source in sources
+    ]
+
+    with k.loop(0, levels) as level:
+        if ahead is not None:
+            (ahead + level * pace).prefetch(level=2)
+        vectors = [(weight + level * (PANEL_VECTORS * k.lanes)).load(k.lanes) for weight in weights]
+        for sums, factor in zip(tile, factors_at(level), strict=True):
+            factor = factor.splat(k.lanes)
+            for total, vector in zip(sums, vectors, strict=True):
+                total.set(vector.times_plus(factor, total.get()))
+
+    masks = [first_lanes(columns - start, k.lanes) for start in starts]
+    for whole in [False] if k.target.has("avx512f") else k.either(starts[-1] + k.lanes <= columns):
+        for sums, result in zip(tile, results, strict=True):
+            for total, start, mask in zip(sums, starts, masks, strict=True):
+                if whole:  # a masked store is slow, but for AVX-512's
+                    (result + start).store(total.get())
+                else:
+                    (result + start).store_where(total.get(), mask)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import attrs
 
 from oarlock_native._builder import KernelBuilder, kernel
-from oarlock_native._expressions import BOOL
+from oarlock_native._expressions import F32, first_lanes
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Sequence
+
+    from llvmlite import ir
 
     from oarlock_native._expressions import Expr, Pointer
 
+PANEL_VECTORS = 2  # in a panel of the dense product
 DEPTH_IN_A_SHARE = 64
+_LINES_AHEAD = 8  # lines of a matrix are too far apart for the processor to foresee
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
@@ -30,8 +33,12 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
     return rows
 
 
-def is_not_finite(values: Expr) -> Expr:
-    return (values.intrinsic("fabs") < math.inf).compare("==", 0)
+def zero_if_finite(vectors: Sequence[Expr]) -> Expr:
+    """Zeros, with NaN in each lane where one of `vectors` has NaN or infinity."""
+    total = vectors[0].like(0)
+    for vector in vectors:
+        total = vector.times_plus(0, total)
+    return total
 
 
 @attrs.frozen
@@ -47,42 +54,88 @@ class Matrix:
     def from_arguments(cls, k: KernelBuilder, *, flipped: bool) -> Matrix:
         return cls(k.buffer("source"), k.size("depth"), k.size("columns"), flipped)
 
-    def squares(self, k: KernelBuilder, level: Expr, column: Expr) -> Iterator[list[Expr]]:
-        """The square at this place, a vector for each level of depth; once for inside, once for an edge."""
+    def square(self, k: KernelBuilder, level: Expr, column: Expr) -> list[Expr]:
+        """The square at this place, a vector for each level of depth."""
         line, lines, offset, length = (
             (column, self.columns, level, self.depth)
             if self.flipped
             else (level, self.depth, column, self.columns)
         )
         corner = self.start + (line * length + offset)
-        for inside in k.either((line + k.lanes <= lines) & (offset + k.lanes <= length)):
-            counts = [
-                None if inside else (line + n < lines).choose(length - offset, 0) for n in range(k.lanes)
-            ]
-            vectors = [(corner + length * n).load(k.lanes, count) for n, count in enumerate(counts)]
-            yield transposed(vectors) if self.flipped else vectors
+        vectors = read_square(k, lambda n: corner + length * n, lines - line, length - offset)
+        return transposed(vectors) if self.flipped else vectors
+
+
+def read_square(
+    k: KernelBuilder, line_at: Callable[[Expr], Pointer], lines: Expr, length: Expr, element: ir.Type = F32
+) -> list[Expr]:
+    """A vector from the start of each line. There are zeros past `lines` and `length`."""
+    square = k.stack_memory(k.lanes * k.lanes, element)
+    vectors = [k.variable(k.vector(0, element)) for _ in range(k.lanes)]
+    for inside in k.either((lines >= k.lanes) & (length >= k.lanes)):
+        if not inside:  # in a loop, which is quick to compile
+            with k.loop(0, k.lanes) as n:
+                (square + n * k.lanes).store(k.vector(0, element))
+                with k.when(n < lines):
+                    (square + n * k.lanes).store(line_at(n).load_where(first_lanes(length, k.lanes)))
+        for index, vector in enumerate(vectors):
+            vector.set((line_at(k.number(index)) if inside else square + index * k.lanes).load(k.lanes))
+    return [vector.get() for vector in vectors]
+
+
+def write_square(
+    k: KernelBuilder, vectors: list[Expr], line_at: Callable[[Expr], Pointer], lines: Expr, length: Expr
+) -> None:
+    """Store a vector at the start of each line, up to `lines` and `length`."""
+    square = k.stack_memory(k.lanes * k.lanes, vectors[0].element)
+    for inside in k.either((lines >= k.lanes) & (length >= k.lanes)):
+        for index, vector in enumerate(vectors):
+            (line_at(k.number(index)) if inside else square + index * k.lanes).store(vector)
+        if not inside:
+            with k.loop(0, lines.at_most(k.lanes)) as n:
+                line_at(n).store((square + n * k.lanes).load(k.lanes), length)
 
 
 @kernel
 def pack_panels(k: KernelBuilder, *, flipped: bool, finite_only: bool) -> None:
     """`width` and `padded_depth` are whole vectors. With `finite_only`, NaN and infinity are declined."""
-    first_matrix = Matrix.from_arguments(k, flipped=flipped)
-    packed, width, padded_depth = k.buffer("packed"), k.size("width"), k.size("padded_depth")
-    panels, elements = (first_matrix.columns + width - 1) // width, first_matrix.depth * first_matrix.columns
+    matrix = Matrix.from_arguments(k, flipped=flipped)
+    packed, (width, padded_depth) = k.buffer("packed"), k.sizes("width padded_depth")
     shares = (padded_depth + (DEPTH_IN_A_SHARE - 1)) // DEPTH_IN_A_SHARE
-    unusual = k.variable(k.vector(0, BOOL))
-    with k.loop(*k.share(k.size("stacks") * panels * shares)) as unit:
+    unusual = k.variable(k.vector(0))
+    with k.loop(*k.share((matrix.columns + width - 1) // width * shares)) as unit:
         panel, top = unit // shares, unit % shares * DEPTH_IN_A_SHARE
-        matrix = attrs.evolve(first_matrix, start=first_matrix.start + panel // panels * elements)
         # Read along the source's lines: they may be a power of two apart, and then evict one another.
         levels = (top, (top + DEPTH_IN_A_SHARE).at_most(padded_depth), k.lanes)
         outer, inner = ((0, width, k.lanes), levels) if flipped else (levels, (0, width, k.lanes))
         with k.loop(*outer) as first, k.loop(*inner) as second:
             level, column = (second, first) if flipped else (first, second)
             corner = packed + ((panel * padded_depth + level) * width + column)
-            for square in matrix.squares(k, level, panel % panels * width + column):
-                for n, vector in enumerate(square):
-                    (corner + width * n).store(vector)
-                    if finite_only:
-                        unusual.set(unusual.get() | is_not_finite(vector))
-    k.decline_if(unusual.get().any())
+            square = matrix.square(k, level, panel * width + column)
+            for n, vector in enumerate(square):
+                (corner + width * n).store(vector)
+            if finite_only:
+                unusual.set(unusual.get() + zero_if_finite(square))
+    k.decline_if(unusual.get().compare("!=", 0).any())
+
+
+@kernel
+def pack_block(k: KernelBuilder, *, flipped: bool) -> None:
+    """Some levels and columns of one of a stack of matrices, into the scratch memory of the dense product."""
+    stack, front, levels, first, end = k.handed(5)
+    matrix, block, width = Matrix.from_arguments(k, flipped=flipped), k.size("block"), PANEL_VECTORS * k.lanes
+    matrix = attrs.evolve(matrix, start=matrix.start + stack * matrix.depth * matrix.columns)
+    if flipped:
+        with (
+            k.loop(0, (end - first + (width - 1)) // width * width, k.lanes) as column,
+            k.loop(0, levels, k.lanes) as level,
+        ):
+            corner = k.scratch + ((column // width * block + level) * width + column % width)
+            for n, vector in enumerate(matrix.square(k, front + level, first + column)):
+                (corner + width * n).store(vector)
+        return
+    with k.loop(0, levels) as level:
+        line = matrix.start + ((front + level) * matrix.columns + first)
+        for column, count in k.vectors(0, end - first, width):
+            (line + (column + matrix.columns * _LINES_AHEAD)).prefetch()
+            (k.scratch + (column * block + level * width)).store((line + column).load(width, count))

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock_native._builder import KernelBuilder, kernel
-from oarlock_native._expressions import BOOL, I32, call
-from oarlock_native._kernels.panels import is_not_finite
+from oarlock_native._expressions import I32, call
+from oarlock_native._kernels.panels import zero_if_finite
 
 if TYPE_CHECKING:
     from oarlock_native._expressions import Expr
@@ -24,12 +24,12 @@ def pad_rows(k: KernelBuilder) -> None:
     """Copy rows into ones of `padded_depth`, a whole number of vectors. NaN and infinity are declined."""
     source, packed = k.buffer("source"), k.buffer("packed")
     rows, depth, padded_depth = k.size("rows"), k.size("depth"), k.size("padded_depth")
-    unusual = k.variable(k.vector(0, BOOL))
+    unusual = k.variable(k.vector(0))
     with k.loop(0, rows) as row, k.loop(0, padded_depth, k.lanes) as level:
         values = (source + (row * depth + level)).load(k.lanes, depth - level)
         (packed + (row * padded_depth + level)).store(values)
-        unusual.set(unusual.get() | is_not_finite(values))
-    k.decline_if(unusual.get().any())
+        unusual.set(unusual.get() + zero_if_finite([values]))
+    k.decline_if(unusual.get().compare("!=", 0).any())
 
 
 def _pick(k: KernelBuilder, group: Expr, positions: Expr) -> Expr:
@@ -53,10 +53,8 @@ def sparse_few_rows(k: KernelBuilder, layout: Layout, tile_rows: int, tile_strip
     chunk_size = layout.vectors * k.lanes
     strip_count = (columns + (k.lanes - 1)) // k.lanes
 
-    with (
-        k.loop(*k.share((strip_count + (tile_strips - 1)) // tile_strips)) as unit,
-        k.loop(0, rows, tile_rows) as row,
-    ):
+    first, end = k.share((strip_count + (tile_strips - 1)) // tile_strips)
+    with k.loop(first, end) as unit, k.loop(0, rows, tile_rows) as row:
         tile_row = [(row + n).at_most(rows - 1) for n in range(tile_rows)]
         strips = [(unit * tile_strips + n).at_most(strip_count - 1) for n in range(tile_strips)]
         starts = [strip * k.lanes for strip in strips]
@@ -81,3 +79,5 @@ def sparse_few_rows(k: KernelBuilder, layout: Layout, tile_rows: int, tile_strip
         for sums, one in zip(tile, tile_row, strict=True):
             for total, start in zip(sums, starts, strict=True):
                 (result + (one * columns + start)).store(total.get(), columns - start)
+    own = [(one * (tile_strips * k.lanes)).at_most(columns) for one in (first, end)]
+    k.delegate("epilogue", k.size("first_row"), k.size("first_row") + rows, *own)

@@ -59,9 +59,8 @@ def pack_sparse(k: KernelBuilder, layout: Layout, *, flipped: bool) -> None:
     first, end = k.share((matrix.columns + (k.lanes - 1)) // k.lanes)
     with k.loop(0, chunks) as chunk, k.loop(first, end) as strip:
         with k.loop(0, round_up(layout.depth, k.lanes), k.lanes) as level:
-            for square in matrix.squares(k, chunk * layout.depth + level, strip * k.lanes):
-                for n, vector in enumerate(square):
-                    (k.scratch + (level + n) * k.lanes).store(vector)
+            for n, vector in enumerate(matrix.square(k, chunk * layout.depth + level, strip * k.lanes)):
+                (k.scratch + (level + n) * k.lanes).store(vector)
 
         target = packed + (strip * chunks + chunk) * (layout.vectors * k.lanes)
         word = k.variable(k.vector(0, I32))

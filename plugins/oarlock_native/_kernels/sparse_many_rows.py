@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from oarlock_native._builder import KernelBuilder, kernel
 from oarlock_native._expressions import I32, I64
-from oarlock_native._kernels.panels import transposed
+from oarlock_native._kernels.panels import transposed, write_square
 
 if TYPE_CHECKING:
     from oarlock_native._kernels.sparse_layout import Layout
@@ -20,11 +20,10 @@ _BLOCK_BYTES = 16 << 10  # the part of a panel that stays in the first-level cac
 
 
 @kernel
-def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int, *, stays_transposed: bool) -> None:
+def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int) -> None:
     """`result = left @ packed + bias`, with `left` from `pack_panels`.
 
     Each task has one panel and `task_strips` strips, whose sums it keeps transposed in its scratch memory.
-    With `stays_transposed` they are stored so, as `[stack, columns, rows]`.
     """
     left, packed, result = k.buffer("left"), k.buffer("packed"), k.buffer("result")
     bias, bias_count = k.buffer("bias"), k.size("bias_count")
@@ -39,8 +38,8 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int, *, st
 
     strip_count = (columns + (lanes - 1)) // lanes
     column_tasks = (strip_count + task_strips - 1) // task_strips
-    panels, number = (rows + (width - 1)) // width, k.task // column_tasks
-    top, first_strip = number % panels * width, k.task % column_tasks * task_strips
+    number = k.task // column_tasks
+    top, first_strip = number * width, k.task % column_tasks * task_strips
     strips = (strip_count - first_strip).at_most(task_strips)
     panel = left + number * width * padded_depth
 
@@ -76,21 +75,14 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, panel_vectors: int, *, st
                 (home + n * lanes).store(total.get())
 
     height = (rows - top).at_most(width)
-    if stays_transposed:
-        corner = result + ((number // panels * columns + first_strip * lanes) * rows + top)
-        with (
-            k.loop(0, (columns - first_strip * lanes).at_most(strips * lanes)) as own_column,
-            k.loop(0, height, lanes) as row,
-        ):
-            sums = (k.scratch + (own_column * width + row)).load(lanes)
-            (corner + (own_column * rows + row)).store(sums, height - row)
-        return
     with k.loop(0, height, lanes) as row, k.loop(0, strips) as strip:
         start = (first_strip + strip) * lanes
         square = transposed(
             [(k.scratch + ((strip * lanes + n) * width + row)).load(lanes) for n in range(lanes)]
         )
-        for inside in k.either((row + lanes <= height) & (start + lanes <= columns)):
-            for n, vector in enumerate(square):
-                count = None if inside else (row + n < height).choose(columns - start, 0)
-                (result + ((top + row + n) * columns + start)).store(vector, count)
+        corner = result + ((top + row) * columns + start)
+        write_square(k, square, lambda n: corner + columns * n, height - row, columns - start)
+    top += k.size("first_row")
+    k.delegate(
+        "epilogue", top, top + height, first_strip * lanes, ((first_strip + strips) * lanes).at_most(columns)
+    )

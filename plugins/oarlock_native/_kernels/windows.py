@@ -1,61 +1,52 @@
-"""A convolution's windows, cut straight into the panels that the products stream."""
+"""Preparing images, `[batch, height, breadth, channels]`, for a product to read their windows."""
 
 from __future__ import annotations
 
 from oarlock_native._builder import KernelBuilder, kernel
-from oarlock_native._expressions import BOOL, I32, lane_numbers
-from oarlock_native._kernels.panels import is_not_finite
+from oarlock_native._expressions import I64
+from oarlock_native._kernels.panels import read_square, transposed, write_square, zero_if_finite
+from oarlock_native._kernels.transposition import copy_words
 
 
 @kernel
-def pack_windows(k: KernelBuilder, *, finite_only: bool) -> None:
-    """`[image][panel][depth][width]`, where the lanes are positions of the result.
+def pad_images(k: KernelBuilder) -> None:
+    """Lines of zeros, with the source's from `top` on and `spread` apart.
 
-    A channel at a place in the window is at the depth `channel * channel_step + place * place_step`. With
-    `finite_only`, NaN and infinity are declined.
+    A source line is `runs` runs of `run` words, which go `run_step` apart from the word `left` on.
+    """
+    source, result = k.buffer("source"), k.buffer("result")
+    height, padded_height, line_words, top, spread = k.sizes("height padded_height line_words top spread")
+    left, runs, run, run_step = k.sizes("left runs run run_step")
+    with k.loop(*k.share(k.size("images") * padded_height)) as line:
+        target, down = result + line * line_words, line % padded_height - top
+        for column, count in k.vectors(0, line_words, k.lanes):
+            (target + column).store(k.vector(0), count)
+        with k.when((down >= 0) & (down < height * spread) & (down % spread).compare("==", 0)):
+            own = source + (line // padded_height * height + down // spread) * runs * run
+            with k.loop(0, runs) as index:
+                copy_words(k, own + index * run, target + (left + index * run_step), run)
+
+
+@kernel
+def pack_windows(k: KernelBuilder) -> None:
+    """Windows as the sparse product's panels, `[panel][depth][width]`. NaN and infinity are declined.
+
+    A window has `depth` levels at `row_offsets[row] + level_offsets[level]`, neighbours in runs of `run`.
     """
     source, packed = k.buffer("source"), k.buffer("packed")
-    images, channels, height, breadth = (k.size(name) for name in ("images", "channels", "height", "breadth"))
-    positions, across, places, window_across = (
-        k.size(name) for name in ("positions", "across", "places", "window_across")
-    )
-    width, padded_depth = k.size("width"), k.size("padded_depth")
-    channel_step, place_step = k.size("channel_step"), k.size("place_step")
-    stride, dilation, padding = (
-        [k.size(f"{name}{axis}") for axis in (0, 1)] for name in ("stride", "dilation", "padding")
-    )
-    panels, lanes = (positions + width - 1) // width, lane_numbers(k.code, I32, k.lanes)
-    unusual = k.variable(k.vector(0, BOOL))
-
-    with k.loop(*k.share(images * panels)) as unit:
-        image = source + unit // panels * channels * height * breadth
-        panel = packed + unit * padded_depth * width
-        with k.loop(channels * places * width, padded_depth * width, k.lanes) as index:
+    row_offsets, level_offsets = k.buffer("row_offsets", I64), k.buffer("level_offsets", I64)
+    rows, depth, run, width, padded_depth = k.sizes("rows depth run width padded_depth")
+    runs, unusual = depth // run, k.variable(k.vector(0))
+    with k.loop(*k.share((rows + width - 1) // width * runs)) as unit:
+        first_row, front = unit // runs * width, unit % runs * run
+        panel, start = packed + first_row * padded_depth, source + (level_offsets + front).load()
+        with k.when(front.compare("==", 0)), k.loop(depth * width, padded_depth * width, k.lanes) as index:
             (panel + index).store(k.vector(0))
-        with k.loop(0, width, k.lanes) as column:
-            position = lanes + (unit % panels * width + column).convert(I32)
-            result_row = position // across.convert(I32)
-            corner = [result_row, position - result_row * across.convert(I32)]
-            with k.loop(0, places) as place:
-                down, right = (
-                    corner[axis] * stride[axis].convert(I32)
-                    + (step * dilation[axis] - padding[axis]).convert(I32)
-                    for axis, step in enumerate((place // window_across, place % window_across))
-                )
-                inside = (position < positions.convert(I32)) & (down >= 0) & (right >= 0)
-                inside &= (down < height.convert(I32)) & (right < breadth.convert(I32))
-                offsets = down * breadth.convert(I32) + right
-                target = panel + (place * place_step * width + column)
-                # At stride 1 the lanes are mostly neighbours, and a load is much quicker than a gather.
-                for scattered in k.either((inside & offsets.compare("!=", lanes + offsets.lane(0))).any()):
-                    with k.loop(0, channels) as channel:
-                        plane = image + channel * height * breadth
-                        values = (
-                            plane.gather(offsets, inside)
-                            if scattered
-                            else (plane + offsets.lane(0)).load_where(inside)
-                        )
-                        (target + channel * channel_step * width).store(values)
-                        if finite_only:
-                            unusual.set(unusual.get() | is_not_finite(values))
-    k.decline_if(unusual.get().any())
+        with k.loop(0, width, k.lanes) as column, k.loop(0, run, k.lanes) as level:
+            offsets, corner = row_offsets + (first_row + column), panel + ((front + level) * width + column)
+            square = read_square(
+                k, lambda n: start + ((offsets + n).load() + level), rows - first_row - column, run - level
+            )
+            unusual.set(unusual.get() + zero_if_finite(square))
+            write_square(k, transposed(square), lambda n: corner + width * n, run - level, width - column)
+    k.decline_if(unusual.get().compare("!=", 0).any())

@@ -1,160 +1,195 @@
-"""The step for a convolution: its weight times panels of its windows, which is the result as it is stored."""
+"""Convolutions and their gradients as products, on images with their channels last.
+
+The windows are never copied: the product reads them from the padded images, through two tables of offsets.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from oarlock.extension import convolution_weight, resolve
-from oarlock_native._commands import Inside, run_once
-from oarlock_native._kernels.dense import PANEL_VECTORS
-from oarlock_native._kernels.windows import pack_windows
-from oarlock_native._memory import aligned_bytes, ceil_div, round_up
+from oarlock_native._kernels.windows import pad_images
+from oarlock_native._lowering import Step
 from oarlock_native._products.choice import SparseOrDense, sparse_layout
-from oarlock_native._products.dense import multiply_panels
-from oarlock_native._products.sparse import multiply_transposed, packed_bytes, panel_rows, sparse_packing
+from oarlock_native._products.dense import dense_launch
+from oarlock_native._products.operands import Constant, Offsets, Product
+from oarlock_native._steps.movement import transposing
+from oarlock_native._steps.reductions import reducing
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Hashable, Mapping, Sequence
 
     from numpy.typing import NDArray
 
-    from oarlock.extension import Group, Node, Storage, Value
+    from oarlock.extension import Node, Storage, Value
     from oarlock_native._builder import Launch
     from oarlock_native._kernels.sparse_layout import Layout
     from oarlock_native._lowering import Lowering
 
-_BYTES_AT_ONCE = 1 << 20  # of windows; small images go in groups that stay in the cache
-_LARGEST_PLANE = 1 << 30  # positions are 32-bit
+_SMALL_WEIGHT = 1 << 16  # elements; too few to share among threads, which take parts of the batch instead
 
 
-class ConvolutionStep:
-    """`conv2d` in one group. A pruned weight that the plan does not train gets the sparse kernel."""
+class _Windows(NamedTuple):
+    """Padded images, the launches that fill them, and where their windows are."""
+
+    images: Hashable
+    launches: list[Launch]
+    offsets: Offsets
+    image_size: int
+
+
+def _grid(*axes: tuple[int, int]) -> NDArray[np.int64]:
+    """The offsets along some axes, each given as its size and step, in order."""
+    offsets = np.zeros((), np.int64)
+    for size, step in axes:
+        offsets = np.add.outer(offsets, np.arange(size) * step)
+    return offsets.ravel()
+
+
+def _windows(
+    lowering: Lowering,
+    source: Value,
+    positions: Sequence[int],
+    window: Sequence[int],
+    options: Mapping[str, Any],
+    spread: Sequence[int] = (1, 1),
+) -> _Windows:
+    """The source's pixels are first moved `spread` apart. Padding, before them, may be negative."""
+    images, *size, channels = lowering.shape(source.spec.shape)
+    stride, dilation, before = options["stride"], options["dilation"], options["padding"][::2]
+    padded, origin = [], []
+    for axis in (0, 1):
+        reach = (positions[axis] - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
+        padded.append(
+            max(before[axis], 0) + max((size[axis] - 1) * spread[axis] + 1, reach - before[axis], 0)
+        )
+        origin.append(max(-before[axis], 0))
+    line, image = padded[1] * channels, math.prod(padded) * channels
+    offsets = Offsets(
+        _grid((images, image), (positions[0], stride[0] * line), (positions[1], stride[1] * channels)),
+        _grid((window[0], dilation[0] * line), (window[1], dilation[1] * channels), (channels, 1))
+        + (origin[0] * line + origin[1] * channels),
+        channels * (window[1] if dilation[1] == 1 else 1),
+    )
+    if padded == size:
+        return _Windows(source, [], offsets, image)
+    runs, run = (1, size[1] * channels) if spread[1] == 1 else (size[1], channels)
+    launch = pad_images(lowering.target).launch(
+        lowering.tasks(images * image / 2, images * padded[0]),
+        source=source,
+        result=(result := lowering.temporary(4 * images * image)),
+        images=images,
+        height=size[0],
+        padded_height=padded[0],
+        line_words=line,
+        top=max(before[0], 0),
+        spread=spread[0],
+        left=max(before[1], 0) * channels,
+        runs=runs,
+        run=run,
+        run_step=spread[1] * channels,
+    )
+    return _Windows(result, [launch], offsets, image)
+
+
+def _is_plain(node: Node) -> bool:
+    return bool(node.inputs[0].spec.dtype == "float32" and node.attributes["groups"] == 1)
+
+
+class ConvolutionStep(SparseOrDense):
+    """`conv2d` and its input's gradient. A pruned weight that the plan does not train is sparse."""
+
+    kind = "convolution"
 
     @staticmethod
     def supports(node: Node) -> bool:
-        return (
-            node.op.name == "conv2d"
-            and node.inputs[0].spec.dtype == "float32"
-            and node.attributes["groups"] == 1
-        )
+        if node.op.name == "conv2d_input_grad":  # the zeros between spread pixels are multiplied too
+            return _is_plain(node) and math.prod(node.attributes["stride"]) <= 4
+        return node.op.name == "conv2d" and _is_plain(node)
 
-    def __init__(self, group: Group, mutable: frozenset[Value]) -> None:
-        self.group = group
-        (self._node,) = group.nodes
-        self._is_constant = convolution_weight(self._node) is not None and self._node.inputs[1] not in mutable
-        self._choice = SparseOrDense("convolution", "positions", self._node.inputs[1])
+    def _is_constant(self) -> bool:
+        return convolution_weight(self.node) is not None and self.node.inputs[1] not in self.mutable
 
-    def _layout(self, state: Mapping[Value, Storage]) -> Layout | None:
-        weight = self._node.inputs[1]
-        layout = sparse_layout(state[weight], 1) if self._is_constant and weight in state else None
+    def layout(self, state: Mapping[Value, Storage]) -> Layout | None:
+        weight = self.node.inputs[1]
+        layout = sparse_layout(state[weight], 1) if self._is_constant() and weight in state else None
         # A short last group would run into the next place in the window.
         return layout if layout and state[weight].spec.shape[1] % layout.m == 0 else None
 
-    def label(self, state: Mapping[Value, Storage]) -> str:
-        return self._choice.label(self._layout(state))
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (source, weight), options = self.node.inputs, resolve(self.node.attributes, lowering.sizes)
+        (images, *positions, columns), shape = (
+            lowering.shape(one.spec.shape) for one in (self.result, weight)
+        )
+        if not (rows := images * math.prod(positions)) or not columns:
+            return []
+        order: tuple[int, ...] = (2, 3, 1, 0)
+        if self.node.op.name == "conv2d":
+            windows = _windows(lowering, source, positions, shape[2:], options)
+        else:  # a convolution of the spread gradient, whose windows are read backwards
+            order, before = (2, 3, 0, 1), options["padding"][::2]
+            top, left = ((shape[2 + a] - 1) * options["dilation"][a] - before[a] for a in (0, 1))
+            own = {**options, "stride": (1, 1), "padding": (top, 0, left, 0)}
+            windows = _windows(lowering, source, positions, shape[2:], own, options["stride"])
+            levels = windows.offsets.levels.reshape(math.prod(shape[2:]), shape[0])[::-1].ravel()
+            windows = windows._replace(offsets=Offsets(windows.offsets.rows, levels, shape[0]))
+
+        right: Hashable
+        if self._is_constant():
+            right, launches = Constant(lowering.state[weight], order), []
+        else:
+            right = lowering.temporary(4 * math.prod(shape))
+            launches = transposing(lowering, weight, right, shape, order)
+        result, epilogue = self.destination(lowering)
+        product = Product(
+            left=windows.images,
+            offsets=windows.offsets,
+            right=right,
+            result=result,
+            epilogue=epilogue,
+            rows=rows,
+            depth=len(windows.offsets.levels),
+            columns=columns,
+        )
+        return [*launches, *windows.launches, *self.multiply(lowering, product)]
+
+
+class WeightGradientStep(Step):
+    """The windows, transposed, times the gradient of the result."""
+
+    kind = "convolution's weight gradient"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return node.op.name == "conv2d_weight_grad" and _is_plain(node)
 
     def launches(self, lowering: Lowering) -> list[Launch]:
-        node = self._node
-        (images, *image), weight, result = (
-            lowering.shape(value.spec.shape) for value in node.inputs + node.outputs
+        (source, grad), (result,) = self.node.inputs, self.node.outputs
+        (images, *positions, _), (columns, channels, *window) = (
+            lowering.shape(v.spec.shape) for v in (grad, result)
         )
-        if not math.prod(result):
+        if not (size := (rows := channels * math.prod(window)) * columns):
             return []
-        if max(math.prod(image[1:]), math.prod(result[2:])) >= _LARGEST_PLANE:
-            raise ValueError(
-                f"an image of {image[1:]} is too large for the compiled convolution; cut it into tiles"
-            )
-        return self._choice.launches(
-            lowering,
-            self._layout(lowering.state),
-            key=(*image, *weight, *result[2:], *resolve(node.attributes, lowering.sizes).values()),
-            size=math.prod(result[2:]),
-            build=lambda lowering, layout, trial: self._launches(lowering, layout, 1 if trial else images),
+        windows = _windows(lowering, source, positions, window, resolve(self.node.attributes, lowering.sizes))
+        divisors = (count for count in range(min(images, 8), 65) if count and images % count == 0)
+        stacks = next(divisors, 1) if size <= _SMALL_WEIGHT else 1
+        depth = len(windows.offsets.rows) // stacks
+        product = Product(
+            left=windows.images,
+            offsets=Offsets(windows.offsets.levels, windows.offsets.rows[:depth], 1),
+            right=grad,
+            result=(total := lowering.temporary(4 * stacks * size)),
+            rows=rows,
+            depth=depth,
+            columns=columns,
+            stacks=stacks,
+            left_step=images // stacks * windows.image_size,
         )
-
-    def _launches(self, lowering: Lowering, layout: Layout | None, images: int) -> list[Launch]:
-        node, target = self._node, lowering.target
-        (_, channels, height, breadth), (outputs, _, *window), (_, _, down, across) = (
-            lowering.shape(value.spec.shape) for value in node.inputs + node.outputs
-        )
-        positions, places = down * across, math.prod(window)
-        depth = channels * places
-        if layout is None:
-            width, padded_depth = PANEL_VECTORS * target.lanes, depth
-        else:
-            width, padded_depth = (
-                min(round_up(positions, target.lanes), panel_rows(target)),
-                round_up(depth, layout.depth),
-            )
-        panels, attributes = ceil_div(positions, width), resolve(node.attributes, lowering.sizes)
-        image_bytes = 4 * panels * width * padded_depth
-        together = min(max(_BYTES_AT_ONCE // max(image_bytes, 1), 1), images)
-        windows = lowering.temporary(together * image_bytes)
-        geometry = {
-            f"{name}{axis}": attributes[name][axis * (2 if name == "padding" else 1)]
-            for name in ("stride", "dilation", "padding")
-            for axis in (0, 1)
-        }
-        geometry |= {"channels": channels, "height": height, "breadth": breadth, "positions": positions}
-        geometry |= {"across": across, "places": places, "window_across": window[1], "width": width}
-        geometry |= (
-            {"channel_step": 1, "place_step": channels}
-            if self._is_constant
-            else {"channel_step": places, "place_step": 1}
-        )
-
-        weight, launches = self._weight(lowering, layout, outputs, depth), []
-        for first in range(0, images, together):
-            count, result = (
-                min(together, images - first),
-                Inside(node.outputs[0], 4 * first * outputs * positions),
-            )
-            source = Inside(node.inputs[0], 4 * first * channels * height * breadth)
-            shared = {
-                "result": result,
-                "bias": result,
-                "bias_count": 0,
-                "depth": depth,
-                "padded_depth": padded_depth,
-            }
-            launches.append(
-                pack_windows(target, finite_only=layout is not None).launch(
-                    lowering.tasks(count * positions * depth / 4, count * panels),
-                    source=source,
-                    packed=windows,
-                    images=count,
-                    padded_depth=padded_depth,
-                    **geometry,
-                )
-            )
-            if layout is None:
-                shared |= {"left": weight, "packed": windows, "rows": outputs, "columns": positions}
-                launches.append(multiply_panels(lowering, shared, flip_left=False, stacks=count, left_step=0))
-            else:
-                shared |= {"left": windows, "packed": weight, "rows": positions, "columns": outputs}
-                shared["chunks"] = padded_depth // layout.depth
-                launches.append(
-                    multiply_transposed(lowering, layout, shared, width, stacks=count, stays_transposed=True)
-                )
-        return launches
-
-    def _weight(self, lowering: Lowering, layout: Layout | None, outputs: int, depth: int) -> object:
-        """A constant one has its channels last, so that its groups are neighbours in either kernel."""
-        if not self._is_constant:
-            return self._node.inputs[1]
-        storage = lowering.state[self._node.inputs[1]]
-
-        def build() -> NDArray[Any]:
-            matrix = np.ascontiguousarray(np.moveaxis(storage.array, 1, -1))
-            if layout is None:
-                return matrix
-            packed = aligned_bytes(packed_bytes(lowering.target, layout, depth, outputs))
-            run_once(
-                sparse_packing(lowering, layout, depth, outputs, flipped=True, source=matrix, packed=packed)
-            )
-            return packed
-
-        return lowering.derived(storage, ("windows", layout), build)
+        launches = [*windows.launches, dense_launch(lowering, product)]
+        if stacks > 1:
+            total = lowering.temporary(4 * size)
+            launches.append(reducing(lowering, "sum", product.result, total, 1, stacks, size))
+        return launches + transposing(lowering, total, result, (*window, channels, columns), (3, 2, 0, 1))

@@ -1,72 +1,91 @@
-"""Launching the dense product."""
+"""Launching the dense product: its tile, and how the work is cut."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from oarlock_native._kernels.dense import PANEL_VECTORS, dense_product
-from oarlock_native._kernels.panels import DEPTH_IN_A_SHARE, pack_panels
-from oarlock_native._memory import ceil_div, round_up
+from oarlock_native._kernels.dense import BLOCK_FLOATS, LeftForm, dense_product
+from oarlock_native._kernels.panels import DEPTH_IN_A_SHARE, PANEL_VECTORS, pack_block, pack_panels
+from oarlock_native._memory import CACHE_LINE, ceil_div, round_up
+from oarlock_native._products.operands import Constant
 
 if TYPE_CHECKING:
     from oarlock_native._builder import Launch
     from oarlock_native._lowering import Lowering
+    from oarlock_native._machine import Target
     from oarlock_native._products.operands import Product
 
-_TASK_COLUMNS = 128  # their packed weights stay in the second-level cache while the rows go by
+_DEEPEST_BLOCK = 320  # a tile's rows of the left operand then stay in the first-level cache
+_BLOCK_FLOATS = min(5 << 13, BLOCK_FLOATS)  # and a block of the right one in the second
+_TALLEST_TASK = 512
 
 
-def dense_launches(lowering: Lowering, product: Product, *, flip_left: bool) -> list[Launch]:
-    rows, depth, columns, target = product.rows, product.depth, product.columns, lowering.target
-    width, stacks = PANEL_VECTORS * target.lanes, product.stacks
-    panels, padded_depth = ceil_div(columns, width), round_up(depth, target.lanes)
-
-    def pack(**buffers: object) -> Launch:
-        kernel = pack_panels(target, flipped=product.flip_right, finite_only=False)
-        units = stacks * panels * ceil_div(padded_depth, DEPTH_IN_A_SHARE)
-        sizes = {"depth": depth, "columns": columns, "width": width, "padded_depth": padded_depth}
-        return kernel.launch(
-            lowering.tasks(stacks * depth * columns / 2, units), stacks=stacks, **sizes, **buffers
-        )
-
-    packed, packing = product.packed_right(
-        lowering, "dense", 4 * stacks * panels * width * padded_depth, pack
-    )
-    arguments = product.arguments() | {"left": product.left, "packed": packed, "padded_depth": padded_depth}
-    return [
-        *packing,
-        multiply_panels(lowering, arguments, flip_left=flip_left, stacks=stacks, left_step=rows * depth),
-    ]
+def _even_part(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts of `total` that are about `most` at most."""
+    return round_up(ceil_div(total, ceil_div(total, max(most, 1))), multiple)
 
 
-def multiply_panels(
-    lowering: Lowering, arguments: dict[str, Any], *, flip_left: bool, stacks: int, left_step: int
-) -> Launch:
-    """The product of a right operand that is packed already. `left_step` leads to the next left one."""
-    rows, depth, columns, target = (
-        arguments["rows"],
-        arguments["depth"],
-        arguments["columns"],
+def _tile(target: Target, form: LeftForm, rows: int, panels: int) -> tuple[int, int]:
+    """Its rows and panels: as many sums as the registers hold, with few of them wasted."""
+    if form == "rows" and rows <= 3:
+        return (1, 4) if rows == 1 else (3, 2)
+    if target.registers < 32:
+        return 6, 1
+    wide_waste = round_up(rows, 6) * round_up(panels, 2) / (round_up(rows, 8) * panels)
+    return (6, 2) if wide_waste < 1.1 else (8, 1)
+
+
+def dense_launch(lowering: Lowering, product: Product) -> Launch:
+    rows, depth, columns, stacks, target = (
+        product.rows,
+        product.depth,
+        product.columns,
+        product.stacks,
         lowering.target,
     )
-    panels = ceil_div(columns, PANEL_VECTORS * target.lanes)
-    if flip_left or rows > 3:
-        tile_rows, tile_panels = 6 if target.registers < 32 else 8, 1
-    else:  # a wider tile, so that there are still enough sums in flight
-        tile_rows, tile_panels = (1, 4) if rows == 1 else (3, 2)
+    width = PANEL_VECTORS * target.lanes
+    panels, padded_depth = ceil_div(columns, width), round_up(depth, target.lanes)
+    form: LeftForm = "indexed" if product.offsets else "flipped" if product.flip_left else "rows"
+    tile_rows, tile_panels = _tile(target, form, rows, panels)
+    block = _even_part(max(depth, 1), _DEEPEST_BLOCK, target.lanes)
+
+    # Columns are cut first, so that threads neither pack nor fetch the same weights.
     row_tiles, column_tiles = ceil_div(rows, tile_rows), ceil_div(panels, tile_panels)
-    work = stacks * max(rows, 4) * depth * panels
-    tasks = ceil_div(lowering.tasks(work, stacks * row_tiles * column_tiles), stacks)  # for each stack
-    column_tasks = max(tasks, ceil_div(columns, _TASK_COLUMNS)) if row_tiles > 1 else tasks
-    task_panels = ceil_div(column_tiles, column_tasks) * tile_panels
-    column_tasks = ceil_div(panels, task_panels)
-    task_rows = ceil_div(row_tiles, ceil_div(tasks, column_tasks)) * tile_rows
-    rectangles = column_tasks * ceil_div(rows, task_rows)
-    return dense_product(target, tile_rows, tile_panels, flipped=flip_left).launch(
-        rectangles if stacks == 1 else lowering.tasks(work, stacks * rectangles),
-        stacks=stacks,
-        left_step=left_step,
+    tasks = lowering.tasks(stacks * max(rows, 4) * max(depth, 8) * panels, stacks * row_tiles * column_tiles)
+    row_parts = ceil_div(rows, _TALLEST_TASK)
+    column_parts = ceil_div(
+        min(tasks, lowering.threads * (1 if product.flip_left else 2)), stacks * row_parts
+    )
+    widest = _BLOCK_FLOATS // (block * width * tile_panels)
+    task_tiles = _even_part(column_tiles, min(widest, ceil_div(column_tiles, column_parts)))
+    others = stacks * ceil_div(column_tiles, task_tiles)
+    while others * row_parts < 8 * lowering.threads and others * row_parts % min(tasks, lowering.threads):
+        row_parts += 1  # so that every thread gets as many rectangles
+    task_rows = ceil_div(row_tiles, row_parts) * tile_rows
+
+    sizes = {"depth": depth, "columns": columns, "padded_depth": padded_depth, "block": block}
+    if isinstance(product.right, Constant):
+        units = panels * ceil_div(padded_depth, DEPTH_IN_A_SHARE)
+
+        def pack(**buffers: object) -> Launch:
+            kernel = pack_panels(target, flipped=product.flip_right, finite_only=False)
+            return kernel.launch(lowering.tasks(depth * columns / 2, units), width=width, **sizes, **buffers)
+
+        size = 4 * panels * width * padded_depth
+        right = {
+            "packed": product.right.packed(lowering, ("dense", product.flip_right), size, pack),
+            "packer": None,
+        }
+        pace = min(
+            ceil_div(4 * width * tile_panels, min(task_rows, rows + tile_rows - 1) // tile_rows), CACHE_LINE
+        )
+    else:
+        packer = pack_block(target, flipped=product.flip_right).launch(1, source=product.right, **sizes)
+        right, pace = {"packed": None, "packer": packer}, 0
+    return dense_product(target, tile_rows, tile_panels, form).launch(
+        min(others * ceil_div(rows, task_rows), 64 * lowering.threads) if tasks > 1 else 1,
         task_rows=task_rows,
-        task_panels=task_panels,
-        **arguments,
+        task_panels=task_tiles * tile_panels,
+        pace=pace,
+        **product.arguments() | sizes | right,
     )

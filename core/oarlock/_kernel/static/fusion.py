@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Sequence
+    from collections.abc import Callable, Collection, Sequence
 
     from oarlock._kernel.shapes import Shape
     from oarlock._kernel.static.program import Node, Value
@@ -18,7 +18,7 @@ _MOST_NODES = 64  # bounds the time that one kernel takes to compile
 
 @attrs.frozen(eq=False)
 class Group:
-    """One node, or elementwise nodes over one shape. Only `outputs` and assigned variables need memory."""
+    """Nodes that run as one step. Only `outputs` and assigned variables need memory."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
@@ -48,32 +48,44 @@ def group_nodes(runs: Sequence[Sequence[Node]], results: Collection[Value]) -> l
 
 
 def fuse_elementwise(nodes: Sequence[Node], results: Collection[Value]) -> list[Group]:
-    """Reorder `nodes` into groups that compute the same.
+    """Reorder `nodes` into groups that compute the same, with elementwise ops over one shape together."""
 
-    A group sinks into the first node that must follow it, if that loops over the same shape. Nothing in
-    between depends on it, so this is always safe, and it gathers chains and trees alike.
+    def same_loop(earlier: Sequence[Node], later: Sequence[Node]) -> bool:
+        shape = _loop_shape(earlier[-1])
+        return shape is not None and _loop_shape(later[-1]) == shape
+
+    return merge_runs([[node] for node in nodes], results, same_loop)
+
+
+def merge_runs(
+    runs: Sequence[Sequence[Node]],
+    results: Collection[Value],
+    joins: Callable[[Sequence[Node], Sequence[Node]], bool],
+) -> list[Group]:
+    """Groups in which each run has sunk into the first that must follow it, if `joins(earlier, later)`.
+
+    Nothing in between depends on a run that sinks, so this is always safe. It gathers chains and trees alike.
     """
-    followers = _followers(nodes)
-    members = {index: [index] for index in range(len(nodes))}
-    for index, node in enumerate(nodes):
-        shape = _loop_shape(node)
-        later = [other for member in members[index] for other in followers[member] if other > index]
-        if shape is not None and later:
-            target = min(later)
-            if (
-                _loop_shape(nodes[target]) == shape
-                and len(members[index]) + len(members[target]) <= _MOST_NODES
-            ):
+    followers = _followers(runs)
+    members = {index: [index] for index in range(len(runs))}
+
+    def nodes_at(index: int) -> list[Node]:
+        return [node for member in sorted(members[index]) for node in runs[member]]
+
+    for index in range(len(runs)):
+        if later := [other for member in members[index] for other in followers[member] if other > index]:
+            own, others = nodes_at(index), nodes_at(target := min(later))
+            if len(own) + len(others) <= _MOST_NODES and joins(own, others):
                 members[target] += members.pop(index)
-    return group_nodes([[nodes[index] for index in sorted(run)] for run in members.values()], results)
+    return group_nodes(list(map(nodes_at, members)), results)
 
 
-def _followers(nodes: Sequence[Node]) -> dict[int, list[int]]:
-    """For each node, those that use its result or that write to a variable it has read."""
+def _followers(runs: Sequence[Sequence[Node]]) -> dict[int, list[int]]:
+    """For each run, those that use its results or that write to a variable it has read."""
     followers: dict[int, list[int]] = defaultdict(list)
     writer: dict[Value, int] = {}
     readers: dict[Value, list[int]] = defaultdict(list)
-    for index, node in enumerate(nodes):
+    for index, node in ((index, node) for index, run in enumerate(runs) for node in run):
         for value in node.inputs:
             if value in writer:
                 followers[writer[value]].append(index)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from oarlock._kernel.shapes import Spec, resolve, symbols_in
+from oarlock._kernel.state import process
 from oarlock._kernel.static import passes
 from oarlock._kernel.static.callbacks import CallbackSegment, hooks_running
 from oarlock._kernel.static.feeds import as_feed, bind_sizes, check_requirements, fed_values, missing_feed
@@ -42,7 +43,7 @@ class _Sized(NamedTuple):
     sizes: dict[str, int]
     sources: dict[str, str]
     constants: dict[Value, Array]
-    runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value]]]
+    runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value], CompiledSegment]]
     finds: tuple[tuple[str, Value, int], ...]  # the sizes to read off before going on
     next_step: int
     fetches: list[tuple[Value, bool, Spec]]  # each with whether it must be copied
@@ -118,7 +119,7 @@ class Plan:
         while step < len(self._steps) and not finds:
             segment, compiled, finished = self._steps[step]
             used = {v: constants[v] for node in segment.nodes for v in node.inputs if v in constants}
-            runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished))
+            runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished, compiled))
             finds, step = segment.nodes[0].finds, step + 1
         fetches = [
             (v, shared, Spec(resolve(v.spec.shape, sizes), v.spec.dtype))
@@ -169,9 +170,13 @@ class Plan:
     def _run_steps(
         self, key: tuple[Any, ...], sized: _Sized, arrays: dict[Value, Array], state: Mapping[Value, Storage]
     ) -> _Sized:
+        timeline = process.timeline
         while True:
-            for runner, inputs, outputs, finished in sized.runners:
-                results = runner([arrays[value] for value in inputs], state)
+            for runner, inputs, outputs, finished, compiled in sized.runners:
+                given = [arrays[value] for value in inputs]
+                results = (
+                    runner(given, state) if timeline is None else timeline.run(compiled, runner, given, state)
+                )
                 for index, value in enumerate(outputs):
                     arrays[value] = results[index]
                 for value in finished:

@@ -99,7 +99,11 @@ class InterpretedSegment:
             for node in segment.nodes
         ]
 
-        def run(inputs: Sequence[Array], state: Mapping[Value, Storage]) -> list[Array]:
+        def run(
+            inputs: Sequence[Array],
+            state: Mapping[Value, Storage],
+            after_step: Callable[[], None] | None = None,
+        ) -> list[Array]:
             arrays = {**constants, **dict(zip(segment.inputs, inputs, strict=True))}
             for node, assigned, kernel, finished in steps:
                 results = kernel(*[state[v].array if v.kind == "state" else arrays[v] for v in node.inputs])
@@ -111,8 +115,11 @@ class InterpretedSegment:
                     arrays.update(zip(node.outputs, results, strict=True))
                 for value in finished:
                     del arrays[value]
+                if after_step is not None:
+                    after_step()
             return [arrays[value] for value in segment.outputs]
 
+        vars(run)["in_steps"] = run
         return run
 
     def _copy(self, target: Array, source: Array, *rows: Array) -> list[Array]:

@@ -1,0 +1,75 @@
+"""Which nodes run as one step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oarlock.extension import fuse_elementwise, merge_runs
+from oarlock_native._products.convolution import ConvolutionStep, WeightGradientStep
+from oarlock_native._products.step import ProductStep
+from oarlock_native._steps.indexing import GatherStep, OneHotStep
+from oarlock_native._steps.loops import LoopStep, StepWithEpilogue
+from oarlock_native._steps.movement import CopyStep, TransposeStep, ViewStep
+from oarlock_native._steps.pooling import PoolingStep
+from oarlock_native._steps.reductions import ReductionStep
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from oarlock.extension import Node, Value
+    from oarlock_native._lowering import Step
+
+_STEP_KINDS: tuple[type[Step], ...] = (
+    LoopStep,
+    ViewStep,
+    ProductStep,
+    ReductionStep,
+    TransposeStep,
+    ConvolutionStep,
+    WeightGradientStep,
+    PoolingStep,
+    CopyStep,
+    GatherStep,
+    OneHotStep,
+)
+
+
+def step_kind(node: Node) -> type[Step] | None:
+    return next((kind for kind in _STEP_KINDS if kind.supports(node)), None)
+
+
+def steps_of(nodes: Sequence[Node], outputs: Sequence[Value], mutable: frozenset[Value]) -> list[Step]:
+    kinds = {node: step_kind(node) or LoopStep for node in nodes}
+
+    def share_rows(earlier: Sequence[Node], later: Sequence[Node]) -> bool:
+        """Whether all are reductions along the last axis of one shape, or loops over it or over its rows."""
+        both = [*earlier, *later]
+        reductions = [node for node in both if kinds[node] is ReductionStep]
+        loops = [node for node in both if kinds[node] is LoopStep and not node.assigned]
+        if not reductions or len(reductions) + len(loops) < len(both):
+            return False
+        shape, read = reductions[0].inputs[0].spec.shape, {value for node in both for value in node.inputs}
+        return all(node.outputs[0].spec.shape in (shape, (*shape[:-1], 1)) for node in loops) and all(
+            node.inputs[0].spec.shape == shape
+            and node.attributes["axes"] == (len(shape) - 1,)
+            and (node.attributes["keepdim"] or node.outputs[0] not in read)
+            for node in reductions
+        )
+
+    def is_epilogue(earlier: Sequence[Node], later: Sequence[Node]) -> bool:
+        first = earlier[0]
+        return (
+            len(earlier) == 1
+            and issubclass(kinds[first], StepWithEpilogue)
+            and all(kinds[node] is LoopStep and not node.assigned for node in later)
+            and later[-1].outputs[0].spec.shape == first.outputs[0].spec.shape
+        )
+
+    groups = fuse_elementwise(nodes, outputs)
+    for joins in (share_rows, is_epilogue):
+        groups = merge_runs([group.nodes for group in groups], outputs, joins)
+    steps = []
+    for group in groups:
+        kind = kinds[group.nodes[0]]
+        steps.append((LoopStep if kind is ReductionStep and group.nodes[1:] else kind)(group, mutable))
+    return steps

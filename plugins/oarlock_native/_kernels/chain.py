@@ -1,0 +1,150 @@
+"""A chain of elementwise ops and reductions along one row, in as few passes over it as they allow."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, NamedTuple
+
+from oarlock_native._expressions import BOOL, F32, F64, I8, I32, I64, Expr, first_lanes
+from oarlock_native._kernels import maths
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from llvmlite import ir
+
+    from oarlock_native._builder import KernelBuilder
+    from oarlock_native._expressions import Pointer
+
+ELEMENTS: dict[str, ir.Type] = {"float32": F32, "int32": I32, "int64": I64, "bool": BOOL}
+
+_COSTLY = {"exp": maths.exp, "log": maths.log, "log1p": maths.log1p, "tanh": maths.tanh, "erf": maths.erf}
+OPERATIONS: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "neg": operator.neg,
+    "abs": lambda x: x.intrinsic("fabs") if x.is_float else maths.maximum(x, -x),
+    "maximum": maths.maximum,
+    "minimum": maths.minimum,
+    "relu": lambda x: x.at_least(0),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "square": lambda x: x * x,
+    "equal": lambda x, y: x.compare("==", y),
+    "not_equal": lambda x, y: x.compare("!=", y),
+    "less_than": operator.lt,
+    "less_equal": operator.le,
+    "where": Expr.choose,
+    **_COSTLY,
+    # Each result is converted to its dtype, and operands are broadcast as they are read.
+    **dict.fromkeys(("cast", "copy", "broadcast_to"), lambda x: x),
+}
+
+# How to combine, what to start from, and in which type. A long sum would drift in float32.
+REDUCTIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], float, ir.Type]] = {
+    "sum": (operator.add, 0.0, F64),
+    "max": (maths.maximum, -math.inf, F32),
+}
+
+
+class Term(NamedTuple):
+    """An operation on earlier terms or, without a name, an operand."""
+
+    name: str | None
+    arguments: tuple[int, ...]
+    dtype: str
+    varies: bool  # along the row
+
+
+class Chain(NamedTuple):
+    """What a loop computes. The operands are the first terms."""
+
+    terms: tuple[Term, ...]
+    results: tuple[tuple[int, bool], ...]  # the term to store, and whether it fills a row or is one number
+    outer_axes: int
+
+
+def in_memory(dtype: str) -> ir.Type:
+    return I8 if dtype == "bool" else ELEMENTS[dtype]
+
+
+class Row:
+    """Writes the code for one row, given where its operands and results start."""
+
+    def __init__(
+        self, k: KernelBuilder, chain: Chain, operands: list[Pointer], results: list[Pointer]
+    ) -> None:
+        self._k, self._terms = k, chain.terms
+        self._results = [(*result, pointer) for result, pointer in zip(chain.results, results, strict=True)]
+        self._stored = dict(enumerate(operands))  # the terms that can be read from memory by now
+        self._repeated: dict[int, Expr] = {}  # the terms that are the same all along the row
+        self._stages: list[int] = []  # for each term, the passes that must be over before it is known
+        for term in chain.terms:
+            earlier = max((self._stages[number] for number in term.arguments), default=0)
+            self._stages.append(earlier + (term.name in REDUCTIONS))
+
+    def write(self, start: Expr | int, stop: Expr) -> None:
+        last = max(self._stages)
+        # Until the last pass fills them, results can hold what would be costly to compute again.
+        spare = [
+            one for n, fills, one in self._results if fills and self._stages[n] == last and one.element == F32
+        ]
+        for stage in range(last + 1):
+            own = [number for number, at in enumerate(self._stages) if at == stage]
+            for number in own:
+                if not self._terms[number].varies:
+                    self._compute(number, self._repeated, 0, None)
+            stores = []
+            for number, fills, pointer in self._results:
+                if number in own and fills:
+                    stores.append((number, pointer))
+                elif number in own:
+                    pointer.store(self._repeated[number].lane(0).convert(pointer.element))
+            for number in own if stage < last else ():
+                if spare and self._terms[number].name in _COSTLY and self._terms[number].varies:
+                    stores.append((number, spare.pop()))
+            self._pass(start, stop, stage, stores)
+
+    def _pass(self, start: Expr | int, stop: Expr, stage: int, stores: list[tuple[int, Pointer]]) -> None:
+        k = self._k
+        reductions = {
+            number: REDUCTIONS[term.name]
+            for number, term in enumerate(self._terms)
+            if term.name in REDUCTIONS and self._stages[number] == stage + 1
+        }
+        partial = {
+            n: k.variable(k.vector(identity, element)) for n, (_, identity, element) in reductions.items()
+        }
+        for column, count in k.vectors(start, stop, k.lanes) if stores or reductions else ():
+            known = dict(self._repeated)
+            for number, (combine, identity, element) in reductions.items():
+                values = self._compute(self._terms[number].arguments[0], known, column, count)
+                if count is not None:
+                    values = first_lanes(count, k.lanes).choose(values, identity)
+                partial[number].set(combine(partial[number].get(), values.convert(element)))
+            # Everything is read before anything is written, since a result may be where an operand is.
+            for values, pointer in [(self._compute(n, known, column, count), one) for n, one in stores]:
+                values = values.convert(pointer.element)
+                if count is None:
+                    (pointer + column).store(values)
+                else:
+                    (pointer + column).store_where(values, first_lanes(count, k.lanes))
+        self._stored.update(stores)
+        for number, (combine, _, _) in reductions.items():
+            total, lanes = partial[number].get(), k.lanes
+            while lanes := lanes // 2:
+                total = combine(total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
+            self._repeated[number] = total.convert(F32).shuffle([0] * k.lanes)
+
+    def _compute(self, number: int, known: dict[int, Expr], column: Expr | int, count: Expr | None) -> Expr:
+        if number not in known:
+            (name, arguments, dtype, varies), lanes = self._terms[number], self._k.lanes
+            if name is None or number in self._stored:
+                pointer = self._stored[number]
+                values = (pointer + column).load(lanes, count) if varies else pointer.load().splat(lanes)
+            else:
+                values = OPERATIONS[name](*[self._compute(one, known, column, count) for one in arguments])
+            known[number] = values.convert(ELEMENTS[dtype])
+        return known[number]

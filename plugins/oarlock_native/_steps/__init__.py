@@ -1,0 +1,1 @@
+"""The steps other than products: which nodes each takes, and its launches."""

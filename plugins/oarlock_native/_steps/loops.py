@@ -1,0 +1,136 @@
+"""The steps that run a chain: fused loops, fused rows, and the epilogues of other steps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+from oarlock_native._kernels.chain import ELEMENTS, OPERATIONS, REDUCTIONS, Chain, Term
+from oarlock_native._kernels.elementwise import ELEMENTS_IN_A_SHARE, by_rows, elementwise, epilogue
+from oarlock_native._lowering import Step
+from oarlock_native._memory import ceil_div
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Mapping, Sequence
+
+    from oarlock.extension import Group, Node, Shape, Storage, Value
+    from oarlock_native._builder import Launch
+    from oarlock_native._lowering import Lowering
+
+
+class Loop:
+    """Nodes over one `shape`, as a chain and its arguments. With `keeps_rows`, a row is the last axis."""
+
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Value], shape: Shape, keeps_rows: bool
+    ) -> None:
+        self.operands = _read_from_memory(nodes)
+        self.results = [*outputs, *dict.fromkeys(node.assigned for node in nodes if node.assigned)]
+
+        # Neighbouring axes merge where every operand either follows them both or is repeated along both.
+        padded = [(1,) * (len(shape) - len(value.spec.shape)) + value.spec.shape for value in self.operands]
+        axes = [(tuple(own[axis] != 1 for own in padded), size) for axis, size in enumerate(shape)]
+        last = [(axes.pop()[0], shape[-1:])] if keeps_rows else []
+        runs = itertools.groupby((axis for axis in axes if axis[1] != 1), lambda axis: axis[0])
+        merged = [(follows, tuple(size for _, size in run)) for follows, run in runs]
+        self._axes = merged + last or [((False,) * len(padded), ())]
+
+        numbers = {value: number for number, value in enumerate(self.operands)}
+        terms = [
+            Term(None, (), value.spec.dtype.name, varies)
+            for value, varies in zip(self.operands, self._axes[-1][0], strict=True)
+        ]
+        for node in nodes:
+            if node.assigned:
+                numbers[node.assigned] = numbers[node.inputs[1]]
+                continue
+            arguments = tuple(numbers[value] for value in node.inputs)
+            varies = node.op.name not in REDUCTIONS and any(terms[one].varies for one in arguments)
+            numbers[node.outputs[0]] = len(terms)
+            terms.append(Term(node.op.name, arguments, node.outputs[0].spec.dtype.name, varies))
+        results = tuple((numbers[value], value.spec.shape == shape) for value in self.results)
+        self.chain = Chain(tuple(terms), results, len(self._axes) - 1)
+
+    def arguments(self, lowering: Lowering) -> tuple[int, int, dict[str, object]]:
+        """The number of rows, their width, and all that the kernels take."""
+        *outer, width = sizes = [math.prod(lowering.shape(run)) for _, run in self._axes]
+        arguments: dict[str, object] = {"rows": math.prod(outer), "width": width}
+        arguments |= {f"axis{axis}": size for axis, size in enumerate(sizes)}
+        arguments |= {f"result{index}": value for index, value in enumerate(self.results)}
+        for index, value in enumerate(self.operands):
+            arguments[f"operand{index}"] = value
+            stride = 1
+            for axis in reversed(range(len(sizes))):
+                follows = self._axes[axis][0][index]
+                arguments[f"stride{index}_{axis}"] = stride if follows else 0
+                stride *= sizes[axis] if follows else 1
+        return math.prod(outer), width, arguments
+
+
+def _read_from_memory(nodes: Sequence[Node]) -> list[Value]:
+    """The inputs, less the variables that are only written."""
+    read: dict[Value, None] = {}
+    known: set[Value] = set()
+    for node in nodes:
+        read.update(dict.fromkeys(v for v in node.inputs[bool(node.assigned) :] if v not in known))
+        known.update(node.outputs or node.inputs[:1])
+    return list(read)
+
+
+class LoopStep(Step):
+    """Elementwise ops and assignments over one shape, or such ops with reductions along its last axis."""
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        kinds = [value.spec.dtype.kind for value in node.inputs + node.outputs]
+        if node.op.name == "cast" and kinds == ["f", "i"]:
+            return False  # LLVM leaves the result undefined for NaN and for what does not fit
+        known = node.op.name in OPERATIONS or node.op.name == "assign"
+        return known and all(value.spec.dtype.name in ELEMENTS for value in node.inputs + node.outputs)
+
+    def __init__(self, group: Group, mutable: frozenset[Value]) -> None:
+        super().__init__(group, mutable)
+        reduced = [node.inputs[0].spec.shape for node in group.nodes if node.op.name in REDUCTIONS]
+        shape = reduced[0] if reduced else group.shape
+        assert shape is not None
+        self._reduces = bool(reduced)
+        self._loop = Loop(group.nodes, group.outputs, shape, keeps_rows=self._reduces)
+
+    def label(self, state: Mapping[Value, Storage]) -> str:
+        return "fused rows" if self._reduces else "fused loop"
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        loop = self._loop
+        rows, width, arguments = loop.arguments(lowering)
+        cycles = rows * width * (len(loop.operands) + 2 * len(loop.results) + len(loop.chain.terms)) / 8
+        kernel, units = (
+            (by_rows, rows) if self._reduces else (elementwise, ceil_div(rows * width, ELEMENTS_IN_A_SHARE))
+        )
+        return [kernel(lowering.target, loop.chain).launch(lowering.tasks(cycles, units), **arguments)]
+
+
+class StepWithEpilogue(Step):
+    """One node, and perhaps elementwise ops that run on each piece of its result while it is cached."""
+
+    def __init__(self, group: Group, mutable: frozenset[Value]) -> None:
+        super().__init__(group, mutable)
+        self.result, rest = self.node.outputs[0], group.nodes[1:]
+        outputs = [value for value in group.outputs if value is not self.result]
+        self._loop = Loop(rest, outputs, self.result.spec.shape, keeps_rows=True) if rest else None
+
+    def destination(self, lowering: Lowering) -> tuple[Hashable, Launch | None]:
+        """Where the node's result goes, and the epilogue. That works in place if only it needs the result."""
+        if self._loop is None:
+            return self.result, None
+        rows, width, arguments = self._loop.arguments(lowering)
+        homes = [value for value in self.group.outputs if value.spec.dtype == self.result.spec.dtype]
+        home = (
+            self.result
+            if self.result in homes
+            else homes[0]
+            if homes
+            else lowering.temporary(4 * rows * width)
+        )
+        arguments = {name: home if one is self.result else one for name, one in arguments.items()}
+        return home, epilogue(lowering.target, self._loop.chain).launch(1, **arguments)

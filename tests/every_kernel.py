@@ -1,0 +1,39 @@
+"""Work that reaches every native kernel, at sizes that fill no vector or tile."""
+
+import numpy as np
+
+import oarlock
+from helpers import normal, run_as_plan
+from oarlock import nn
+from oarlock.incubate import asp
+from oarlock.nn import functional as F
+
+
+def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 17, 130)):
+    """Pairs of compiled and eager results. `place(array)` is what is fed or held instead of `array`."""
+    sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
+    convolutions = nn.Sequential(
+        nn.Conv2D(3, 8, 3, padding=1), nn.Conv2D(8, 21, 2, stride=2), nn.MaxPool2D(3, 2, 1)
+    )
+    asp.prune_model(sparse)
+    asp.prune_model(convolutions[1])
+    for parameter in nn.LayerList([sparse, dense, convolutions]).parameters():
+        oarlock.extension.storage_of(parameter).replace(place(parameter.numpy()))
+
+    def classifying(x, labels):
+        x.stop_gradient = False
+        out = dense(oarlock.tanh(sparse(x)))
+        gradients = oarlock.grad(F.cross_entropy(out, labels), [x, *dense.parameters()])
+        return [out, *gradients, x[:, labels], oarlock.concat([x[:, 3:], out], 1), x.max(1)]
+
+    def convolving(images):
+        images.stop_gradient = False
+        features = convolutions(images)
+        gradients = oarlock.grad(features.square().sum(), [images, *convolutions.parameters()])
+        return [features @ features.transpose([0, 1, 3, 2]), features.transpose([1, 0, 2, 3]), *gradients]
+
+    cases = [(convolving, normal(3, 3, 11, 38))]
+    cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]
+    for function, *arrays in cases:
+        eager = function(*map(oarlock.to_tensor, arrays))
+        yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)

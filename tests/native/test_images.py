@@ -1,0 +1,143 @@
+"""Convolutions' gradients, pooling and the layouts around them, against NumPy's kernels."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import oarlock as o
+from helpers import assert_as_on_numpy, computing, kernels, normal
+from oarlock import nn
+from oarlock.incubate import asp
+from oarlock.nn import functional as F
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def with_gradients(function):
+    def differentiated(*inputs):
+        for one in inputs:
+            one.stop_gradient = False
+        result = function(*inputs)
+        return [result, *o.grad(result, inputs, o.tanh(result.detach()))]
+
+    return differentiated
+
+
+@settings(max_examples=80)
+@given(
+    st.integers(0, 9),
+    pairs(1, 40),
+    pairs(7, 12),
+    pairs(1, 4),
+    pairs(1, 2),
+    pairs(1, 2),
+    pairs(0, 4),
+    pairs(0, 4),
+)
+def test_the_gradients_of_any_convolution(images, channels, size, window, stride, dilation, down, across):
+    x, weight = normal(images, channels[0], *size), normal(channels[1], channels[0], *window, seed=1) / 4
+    convolve = with_gradients(lambda x, w: F.conv2d(x, w, None, stride, [*down, *across], dilation))
+    assert "numpy" not in kernels(assert_as_on_numpy(convolve, x, weight))
+
+
+def test_a_large_stride_leaves_only_the_inputs_gradient_to_numpy():
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, stride=4))
+    plan = assert_as_on_numpy(convolve, normal(2, 3, 9, 9), normal(5, 3, 4, 4))
+    assert [step.nodes[0].op.name for step in plan.steps() if step.kernel == "numpy"] == ["conv2d_input_grad"]
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(0, 3), st.integers(1, 40), pairs(4, 11), pairs(2, 4), pairs(1, 3), pairs(0, 1), st.booleans()
+)
+def test_any_max_pooling_with_ties_and_special_values(images, channels, size, window, stride, padding, ceil):
+    x = np.round(normal(images, channels, *size))
+    x[:, 0, :3, :3], x[:, -1, -1, 1], x[:, -1, 2, -1] = -np.inf, np.nan, np.inf
+    pool = with_gradients(lambda x: F.max_pool2d(x, window, stride, list(padding), ceil_mode=ceil))
+    assert computing(assert_as_on_numpy(pool, x)).count("native pooling") == 2
+
+
+def test_a_residual_network_changes_layout_only_at_its_ends():
+    first, second = nn.Conv2D(3, 8, 3, padding=1), nn.Conv2D(8, 8, 3, padding=1)
+    norm = nn.BatchNorm2D(8)
+    norm.eval()
+
+    def network(x):
+        x = F.max_pool2d(F.relu(first(x)), 2)
+        return F.relu(norm(second(x)) + x).mean([2, 3])
+
+    plan = assert_as_on_numpy(network, normal(2, 3, 8, 8))
+    assert kernels(plan).count("native transposition") == 1
+    fused = [[node.op.name for node in step.nodes] for step in plan.steps() if "convolution" in step.kernel]
+    assert [(names[0], names[-1]) for names in fused] == [("conv2d", "relu")] * 2
+
+
+def test_images_that_come_with_channels_last_are_never_transposed():
+    layer = nn.Conv2D(3, 8, 3, data_format="NHWC")
+    plan = assert_as_on_numpy(lambda x: F.max_pool2d(layer(x), 2, data_format="NHWC"), normal(2, 9, 9, 3))
+    assert "native transposition" not in kernels(plan)
+
+
+@pytest.mark.parametrize("images", [1, 5])
+def test_a_pruned_convolution_in_pieces_with_nan_in_the_last(images):
+    layer, x = nn.Conv2D(64, 20, 3, padding=1), normal(images, 64, 17, 19)
+    asp.prune_model(layer)
+    for _ in range(2):
+        plan = assert_as_on_numpy(lambda x: F.relu(layer(x)) + x[:, :20], x)
+        assert "native sparse 2:4 convolution" in kernels(plan)
+        x[-1, 3, -1, -1] = np.nan
+
+
+BETWEEN_CONVOLUTIONS = [
+    lambda x: nn.BatchNorm2D(x.shape[1])(x),
+    lambda x: nn.GroupNorm(1, x.shape[1])(x),
+    lambda x: F.max_pool2d(x, 3, 1, 1),
+    lambda x: F.avg_pool2d(x, 3, 1, 1),
+    lambda x: F.softmax(x, 1),
+    lambda x: F.softmax(x, -1),
+    lambda x: x * F.sigmoid(x.mean([2, 3], keepdim=True)),
+    lambda x: x - x.mean([1, 2], keepdim=True),
+    lambda x: x + x.mean(0),
+    lambda x: x + x.mean(),
+    lambda x: x * o.create_parameter([x.shape[1], 1, 1]),
+    lambda x: x + o.create_parameter(x.shape[2:]),
+    lambda x: x.transpose([0, 1, 3, 2]),
+    lambda x: o.concat([x, o.tanh(x)], 1),
+    lambda x: o.where(x > 0.1, x - 0.1, 0),
+    lambda x: (x > 0.1).astype("int64").flip(2).astype("float32") * x.flip(2).square(),
+    lambda x: x + o.tanh(nn.Conv2D(x.shape[1], x.shape[1], 1)(x)),
+]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_networks_train_as_on_numpy(seed):
+    choose = random.Random(seed)
+
+    def step(x):
+        kept = []
+        for _ in range(2):
+            x = nn.Conv2D(x.shape[1], choose.choice([1, 5, 18]), 3, choose.choice([1, 2]), 1)(x)
+            for _ in range(2):
+                kept.append(x := choose.choice(BETWEEN_CONVOLUTIONS)(x))
+        loss = (x - 0.3).square().mean()
+        return [loss, choose.choice(kept), *choose.choice(o.optimizer.Momentum(0.01).minimize(loss)[1])[:1]]
+
+    assert_as_on_numpy(step, normal(3, choose.choice([1, 3]), 9, 11), runs=3, tolerance=2e-4)
+
+
+def test_an_image_that_the_plan_itself_changes():
+    layer = nn.Conv2D(2, 2, 1)
+
+    def step(x):
+        image = o.create_parameter([1, 2, 3, 3])
+        before = layer(image)
+        with o.no_grad():
+            o.assign(image + 1, image)
+        return [before + x, layer(image) * image]
+
+    assert_as_on_numpy(step, normal(1, 2, 3, 3), runs=2)

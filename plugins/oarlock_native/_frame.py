@@ -55,7 +55,7 @@ def _as_declared(given: Any, declared: _Declared) -> NDArray[Any]:
     """Generated code trusts the shape rules, so another plugin's kernel must not hand it anything else."""
     value, shape, dtype = declared
     array = np.asarray(given, order="C")
-    if array.shape != shape or array.dtype != dtype:
+    if array.shape != shape or (array.dtype is not dtype and array.dtype != dtype):
         raise TypeError(
             f"a kernel made {value.name} ({value.origin}) {array.dtype}{list(array.shape)}, but its op's "
             f"shape rule says {dtype}{list(shape)}; correct one of the two"
@@ -151,8 +151,9 @@ class Frame:
         """`memory` is at the address `start`, and has at least `self.bytes`."""
         if start != self._address:
             self._move_to(start)
-        commands, words = self._commands, self._commands.words
-        arrays = list(map(_as_declared, inputs, self._input_specs))
+        commands = self._commands
+        words = commands.words
+        arrays = [*map(_as_declared, inputs, self._input_specs)]
         for shape, dtype in self._fresh:
             arrays.append(np.empty(shape, dtype))
         for index, places in self._passing_places:
@@ -169,9 +170,10 @@ class Frame:
         finally:
             for storage in self._written:
                 storage.version += 1
-        return [
-            self._array(v, arrays, memory) if index is None else arrays[index] for v, index in self._outputs
-        ]
+        results = []
+        for value, at in self._outputs:
+            results.append(self._array(value, arrays, memory) if at is None else arrays[at])
+        return results
 
     def _run_on_backend(self, position: int, arrays: Sequence[NDArray[Any]], memory: NDArray[Any]) -> int:
         """Give a step whose kernel declined to the backend, and return where the next step starts."""

@@ -6,8 +6,9 @@ The windows are never copied: the product reads them from the padded images, thr
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from oarlock.extension import convolution_weight, resolve
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 _SMALL_WEIGHT = 1 << 16  # elements; too few to share among threads, which take parts of the batch instead
 
 
-class _Windows(NamedTuple):
+@attrs.frozen
+class _Windows:
     """Padded images, the launches that fill them, and where their windows are."""
 
     images: Hashable
@@ -135,7 +137,7 @@ class ConvolutionStep(SparseOrDense):
             own = {**options, "stride": (1, 1), "padding": (top, 0, left, 0)}
             windows = _windows(lowering, source, positions, shape[2:], own, options["stride"])
             levels = windows.offsets.levels.reshape(math.prod(shape[2:]), shape[0])[::-1].ravel()
-            windows = windows._replace(offsets=Offsets(windows.offsets.rows, levels, shape[0]))
+            windows = attrs.evolve(windows, offsets=Offsets(windows.offsets.rows, levels, shape[0]))
 
         right: Hashable
         if self._is_constant():

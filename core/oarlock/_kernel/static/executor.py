@@ -51,6 +51,7 @@ class Executor:
         self._device = device_name(place)
         open_device(self._device)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._last: tuple[object, Plan | None, object] = (None, None, None)
         self._lock = threading.Lock()
         self._hits = self._misses = 0
         self._closed = False
@@ -85,9 +86,18 @@ class Executor:
             raise ValueError("use_prune is not supported; to leave the updates out, run clone(for_test=True)")
         if type(feed) is not dict:
             feed = as_mapping(feed)
-        program = _as_program(program)
-        plan = self._plan(program, frozenset(feed), _fetched_values(program, fetch_list))
-        return plan.run(feed, _as_scope(scope), return_numpy)
+        if type(program) is not Program:
+            program = _as_program(program)
+        # A loop asks for the same again and again, and finding its plan would cost as much as a small step.
+        request = (revision(program), *feed, *map(id, fetch_list)) if type(fetch_list) is list else ()
+        last_request, plan, _ = self._last
+        if plan is not None and request == last_request:
+            self._hits += 1
+        else:
+            plan = self._plan(program, frozenset(feed), _fetched_values(program, fetch_list))
+            if type(fetch_list) is list and list not in map(type, fetch_list):
+                self._last = request, plan, tuple(fetch_list)  # kept, so that their ids are not reused
+        return plan.run(feed, global_scope() if scope is None else _as_scope(scope), return_numpy)
 
     def prepare(
         self, program: Program | None = None, feed_names: Iterable[str] = (), fetch_list: FetchList = None
@@ -108,6 +118,7 @@ class Executor:
         """Drop the plans. The executor cannot be used afterwards."""
         self._closed = True
         self._plans.clear()
+        self._last = (None, None, None)
 
     def _plan(self, program: Program, feed_names: frozenset[str], fetches: tuple[Value, ...]) -> Plan:
         if self._closed:
@@ -152,7 +163,7 @@ class PreparedProgram:
         """Run, as `Executor.run` would."""
         if type(feed) is not dict:
             feed = as_mapping(feed)
-        return self._current().run(feed, _as_scope(scope), return_numpy)
+        return self._current().run(feed, global_scope() if scope is None else _as_scope(scope), return_numpy)
 
     def steps(self) -> list[PlanLine]:
         """Each step's nodes and kernel, as chosen for the weights now in `global_scope()`."""
@@ -171,8 +182,6 @@ def _as_program(program: object) -> Program:
 
 
 def _as_scope(scope: object) -> Scope:
-    if scope is None:
-        return global_scope()
     if not isinstance(scope, Scope):
         raise TypeError(f"scope must be a Scope, not {type(scope).__name__}")
     return scope

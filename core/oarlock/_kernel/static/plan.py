@@ -137,7 +137,11 @@ class Plan:
         for value in self._feeds:
             if value.name not in feed:
                 raise missing_feed(value, feed)
-            arrays[value], shape = as_feed(value, feed[value.name], backend)
+            given = feed[value.name]
+            if type(given) is np.ndarray and given.dtype is value.spec.dtype:
+                arrays[value], shape = backend.from_numpy(given), given.shape
+            else:
+                arrays[value], shape = as_feed(value, given, backend)
             shapes.append(shape)
         key = tuple(shapes)
         sized = self._sized.get(key) or self._bind(key, *bind_sizes(self._feeds, key), 0)
@@ -173,7 +177,7 @@ class Plan:
         timeline = process.timeline
         while True:
             for runner, inputs, outputs, finished, compiled in sized.runners:
-                given = [arrays[value] for value in inputs]
+                given = list(map(arrays.__getitem__, inputs))
                 results = (
                     runner(given, state) if timeline is None else timeline.run(compiled, runner, given, state)
                 )

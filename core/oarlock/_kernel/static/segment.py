@@ -30,7 +30,9 @@ class PlanLine(NamedTuple):
             return repr(self.nodes[0])
         assigned = dict.fromkeys(node.assigned.name for node in self.nodes if node.assigned)
         results = ", ".join(assigned or (value.name for value in self.nodes[-1].outputs))
-        return f"{results} = {' > '.join(node.op.name for node in self.nodes)}"
+        first, *rest = self.nodes
+        start = f"{first.op.name}({', '.join(value.name for value in first.inputs)})"
+        return f"{results} = {' > '.join([start, *(node.op.name for node in rest)])}"
 
 
 def bind_kernel(node: Node, device: Device, sizes: Mapping[str, int]) -> Callable[..., Sequence[Array]]:

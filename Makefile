@@ -24,9 +24,9 @@ test-peers: $(VENV)/has-test $(VENV)/has-peers
 test-install: $(VENV)/has-test
 	$(BIN)/python -m pytest -m install
 
-bench: $(VENV)/has-native $(VENV)/has-peers
-	$(BIN)/python benchmarks/sparse_linear.py
-	$(BIN)/python benchmarks/training_step.py
+# For example: make bench BENCH="--only training --rounds 9"
+bench: $(VENV)/has-peers $(VENV)/has-pretrained
+	$(BIN)/python benchmarks/run.py --results build/bench.json --chart build/bench.svg $(BENCH)
 
 bench-pretrained: $(VENV)/has-pretrained
 	$(BIN)/python benchmarks/pretrained.py distilbert --data $(DATA)

@@ -2,83 +2,150 @@
 
 from __future__ import annotations
 
+import importlib.util
 import multiprocessing
-import os
-import platform
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-Runner = Callable[..., Callable[[], Any]]
-"""`runner(*case)` sets up, and returns the function to time. That returns something NumPy can read."""
+Work = Callable[[], Any]
+"""The function to time. It returns something NumPy can read."""
 
-_SETTLE_SECONDS = 0.2  # OpenBLAS's and OpenMP's workers spin for a while after their last call
-_WARM_UP_SECONDS = 0.05
-_TURN_SECONDS = 0.2
-
-
-def describe_machine() -> str:
-    cpu = platform.processor() or platform.machine()
-    if (info := Path("/proc/cpuinfo")).exists():
-        names = [
-            line.partition(":")[2].strip() for line in info.read_text().splitlines() if "model name" in line
-        ]
-        cpu = names[0] if names else cpu
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cpu}, {cores} cores, Python {platform.python_version()}, NumPy {np.__version__}"
+_WARM_UP_SECONDS = 0.04
+_TURN_SECONDS = 0.15
+PATIENCE_SECONDS = 900  # torch.compile can take minutes on slow cores
 
 
-def _times(function: Callable[[], Any], seconds: float) -> list[float]:
-    times: list[float] = []
+class BenchmarkError(Exception):
+    """A runner failed or disagreed, so there is no figure to report."""
+
+
+@dataclass(frozen=True)
+class Entrant:
+    setup: Callable[..., Work]
+    """Called with the case, in the entrant's own process."""
+    needs: str = "oarlock"
+    group: str = ""
+    """The entrants of a group must agree with its first."""
+    tolerance: float = 1e-4
+    """As a share of the largest expected value."""
+    timed: bool = True
+
+
+def available(module: str, name: str) -> bool:
+    """Whether `module` is installed. If not, this says that `name` is left out."""
+    if not (found := importlib.util.find_spec(module) is not None):
+        print(f"{name} is left out, since {module} is not installed; `make bench` installs it.\n")
+    return found
+
+
+def times(work: Work, seconds: float, at_least: int = 1) -> list[float]:
+    """The duration of each call, over about `seconds`."""
+    durations: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or not times:
-        function()
-        times.append(time.perf_counter() - start)
-    return times
+    while (start := time.perf_counter()) < deadline or len(durations) < at_least:
+        work()
+        durations.append(time.perf_counter() - start)
+    return durations
 
 
-def _serve(runner: Runner, pipe: Connection) -> None:
-    while (case := pipe.recv()) is not None:
-        function = runner(*case)
-        pipe.send(np.asarray(function()))
-        while pipe.recv():
-            _times(function, _WARM_UP_SECONDS)
-            pipe.send(statistics.median(_times(function, _TURN_SECONDS)))
+def _settle() -> None:
+    """Wait for this process to go idle: thread pools spin after a call, and would slow the next runner."""
+    pause = 0.02
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - before < pause / 10:
+            return
+
+
+def _serve(setup: Callable[..., Work], pipe: Connection) -> None:
+    try:
+        while True:
+            match pipe.recv():
+                case ("prepare", case, calls):
+                    work = setup(*case)
+                    answer = np.stack([np.asarray(work()) for _ in range(calls)])
+                case "time":
+                    times(work, _WARM_UP_SECONDS)
+                    answer = statistics.median(times(work, _TURN_SECONDS))
+            _settle()
+            pipe.send(answer)
+    except (EOFError, KeyboardInterrupt):
+        return
+    except Exception:
+        pipe.send(BenchmarkError(traceback.format_exc()))
+
+
+class _Process:
+    def __init__(self, name: str, setup: Callable[..., Work]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._name = name
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(setup, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def ask(self, message: object) -> Any:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        try:
+            self._pipe.send(message)
+            while not self._pipe.poll(1):
+                if not self._process.is_alive():  # its own children may keep the pipe open
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    raise BenchmarkError(f"{self._name} gave no answer in {PATIENCE_SECONDS} s")
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join(5)
+            raise BenchmarkError(f"{self._name} died with exit code {self._process.exitcode}") from None
+        if isinstance(answer, BenchmarkError):
+            raise BenchmarkError(f"{self._name} raised an error:\n{answer}")
+        return answer
+
+    def stop(self) -> None:
+        self._pipe.close()
+        self._process.join(5)
+        self._process.kill()
+        self._process.join()
+
+
+def require_agreement(name: str, result: Any, reference: str, expected: Any, tolerance: float) -> None:
+    if result.shape != expected.shape:
+        raise BenchmarkError(f"{name} gives shape {result.shape}, but {reference} gives {expected.shape}")
+    difference = np.abs(result - expected).max() / np.abs(expected).max()
+    if not difference <= tolerance:  # written so that NaN fails
+        raise BenchmarkError(f"{name} is {difference:.1e} from {reference}; {tolerance:.0e} is allowed")
 
 
 class Contest:
-    """The runners' processes. The first runner is the reference that the others must agree with."""
+    """The entrants' processes, as a context manager. Results of the first `checked_calls` must agree."""
 
-    def __init__(self, runners: Mapping[str, Runner]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipes = {}
-        for name, runner in runners.items():
-            self._pipes[name], theirs = context.Pipe()
-            context.Process(target=_serve, args=(runner, theirs), daemon=True).start()
+    def __init__(self, entrants: Mapping[str, Entrant], checked_calls: int = 1) -> None:
+        self._entrants = {name: each for name, each in entrants.items() if available(each.needs, name)}
+        self._processes = {name: _Process(name, each.setup) for name, each in self._entrants.items()}
+        self._checked_calls = checked_calls
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes.values():
+            process.stop()
 
     def measure(self, *case: object, rounds: int) -> dict[str, float]:
-        """Each runner's seconds for one call: the median over the rounds of each turn's median."""
-        first_results = list(self._ask(case).items())
-        for name, result in first_results[1:]:
-            np.testing.assert_allclose(result, first_results[0][1], rtol=1e-3, atol=1e-3, err_msg=name)
-        turns = [self._ask(True) for _ in range(rounds)]
-        for pipe in self._pipes.values():
-            pipe.send(False)
-        return {name: statistics.median(turn[name] for turn in turns) for name in self._pipes}
-
-    def close(self) -> None:
-        for pipe in self._pipes.values():
-            pipe.send(None)
-
-    def _ask(self, message: object) -> dict[str, Any]:
-        answers = {}
-        for name, pipe in self._pipes.items():
-            time.sleep(_SETTLE_SECONDS)
-            pipe.send(message)
-            answers[name] = pipe.recv()
-        return answers
+        """Each entrant's seconds for one call: the median over the rounds of each turn's median."""
+        references: dict[str, tuple[str, Any]] = {}
+        for name, entrant in self._entrants.items():
+            result = self._processes[name].ask(("prepare", case, self._checked_calls))
+            reference = references.setdefault(entrant.group, (name, result))
+            require_agreement(name, result, *reference, entrant.tolerance)
+        timed = [name for name, entrant in self._entrants.items() if entrant.timed]
+        turns = [{name: self._processes[name].ask("time") for name in timed} for _ in range(rounds)]
+        return {name: statistics.median(turn[name] for turn in turns) for name in timed}

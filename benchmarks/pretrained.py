@@ -8,24 +8,16 @@ It needs the `pretrained` extra, and downloads the model. Everything that it mak
 """
 
 import argparse
-import functools
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
 import oarlock
-from harness import Contest, describe_machine
-
-HUB_NAMES = {
-    "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "distilgpt2": "distilbert/distilgpt2",
-    "resnet18": "timm/resnet18.a1_in1k",
-    "vit": "google/vit-base-patch16-224",
-}
+from harness import BenchmarkError, Contest
+from inference import DENSE, IMAGE_SHAPES, PEER, SPARSE, TEXT_SHAPES, entrants
+from machine import describe_machine
+from models import HUB_NAMES, exported, inputs_of, loaded, made_up, prune, session
 
 
 def tokenizer(name):
@@ -34,14 +26,10 @@ def tokenizer(name):
     return AutoTokenizer.from_pretrained(HUB_NAMES[name])
 
 
-def inputs_of(ids, mask):
-    return {"input_ids": np.asarray(ids, "int64"), "attention_mask": np.asarray(mask, "int64")}
-
-
 class Sentiment:
     """Correct answers on SST-2's dev set, one unpadded sentence at a time."""
 
-    timed = ((1, 16), (1, 128), (8, 128))
+    timed = TEXT_SHAPES
 
     def __init__(self, data):
         encode = tokenizer("distilbert")
@@ -95,7 +83,7 @@ class Perplexity:
 class Images:
     """No labelled images are at hand, so there is no score."""
 
-    timed = ((1, 3, 224, 224), (8, 3, 224, 224))
+    timed = IMAGE_SHAPES
     calibration = None
 
     def __init__(self, data):
@@ -108,71 +96,15 @@ class Images:
 TASKS = {"distilbert": Sentiment, "distilgpt2": Perplexity, "resnet18": Images, "vit": Images}
 
 
-def made_up(shape):
-    random = np.random.default_rng(0)
-    if len(shape) == 4:
-        return {"pixel_values": random.standard_normal(shape, "float32")}
-    return inputs_of(random.integers(1000, 20000, shape), np.ones(shape))
-
-
-@functools.cache
-def loaded(path):
-    return (oarlock.onnx.load if path.suffix == ".onnx" else oarlock.jit.load)(path)
-
-
-@functools.cache
-def session(path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    return onnxruntime.InferenceSession(path, options)
-
-
-def in_oarlock(path, *shape):
-    return functools.partial(loaded(path), **made_up(shape))
-
-
-def in_onnxruntime(path, *shape):
-    feed = made_up(shape)
-    return lambda: session(path).run(None, feed)[0]
-
-
-def pruned(source, target, *options):
-    """The whole command's seconds, and its peak memory in GB."""
-    start = time.perf_counter()
-    with target.with_suffix(".log").open("w") as log:
-        command = [sys.executable, "-m", "oarlock", "prune", source, "-o", target, *options]
-        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(target.with_suffix(".log").read_text())
-    return time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-
-
 def compare_speed(dense, sparse, shapes):
-    """Two contests, dense and pruned, since runners must agree. onnxruntime gains nothing from zeros."""
-    with_zeros = sparse.with_suffix(".onnx")
-    oarlock.onnx.export(oarlock.jit.load(sparse), with_zeros)
-    contests = [
-        Contest(
-            {
-                "onnxruntime": functools.partial(in_onnxruntime, peer),
-                "oarlock": functools.partial(in_oarlock, own),
-            }
-        )
-        for peer, own in ((dense, dense), (with_zeros, sparse))
-    ]
-    for shape in shapes:
-        before, after = (contest.measure(*shape, rounds=7) for contest in contests)
-        print(
-            f"{'×'.join(map(str, shape))}: onnxruntime {after['onnxruntime'] * 1e3:.1f} ms; "
-            f"oarlock dense {before['oarlock'] * 1e3:.1f} ms "
-            f"({before['onnxruntime'] / before['oarlock']:.2f}× onnxruntime), 2:4 "
-            f"{after['oarlock'] * 1e3:.1f} ms ({after['onnxruntime'] / after['oarlock']:.2f}×)"
-        )
-    for contest in contests:
-        contest.close()
+    with Contest(entrants(dense, sparse)) as contest:
+        for shape in shapes:
+            seconds = contest.measure(*shape, rounds=7)
+            own = [
+                f"{name} {seconds[name] * 1e3:.1f} ms ({seconds[PEER] / seconds[name]:.2f}×)"
+                for name in (DENSE, SPARSE)
+            ]
+            print(f"{'×'.join(map(str, shape))}: {PEER} {seconds[PEER] * 1e3:.1f} ms; {', '.join(own)}")
 
 
 def main():
@@ -184,10 +116,7 @@ def main():
     parser.add_argument("--permute", action="store_true")
     parser.add_argument("--no-speed", action="store_true")
     options = parser.parse_args()
-    source, task = options.work / f"{options.model}.onnx", TASKS[options.model](options.data)
-    if not source.exists():
-        exporter = Path(__file__).with_name("torch_exports.py")
-        subprocess.run([sys.executable, exporter, options.model, source], check=True)
+    task, source = TASKS[options.model](options.data), exported(options.model, options.work)
     print(describe_machine())
 
     files = []
@@ -203,7 +132,7 @@ def main():
         files.append(
             target := options.work / f"{options.model}-{algorithm}{'-permuted' * options.permute}.oarlock"
         )
-        seconds, gigabytes = pruned(source, target, *flags)
+        seconds, gigabytes = prune(source, target, *flags)
         sizes = f"{target.stat().st_size / 1e6:.0f} of {source.stat().st_size / 1e6:.0f} MB"
         print(
             f"{algorithm}: {task.score(oarlock.jit.load(target))}; {sizes}; pruned in {seconds:.0f} s and "
@@ -219,4 +148,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BenchmarkError as error:
+        sys.exit(str(error))

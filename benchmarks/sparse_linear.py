@@ -1,95 +1,112 @@
-"""A saved 2:4 Linear layer, loaded and called, against dense products with the same weights."""
+"""The linear section: a saved 2:4 Linear layer, loaded and called, against dense products of its weights."""
 
 from __future__ import annotations
 
-import argparse
-import importlib.util
+import itertools
 import tempfile
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from harness import Contest, Runner, describe_machine
+import cost
+from harness import Contest, Entrant, Work
+from machine import Peaks
+from models import session
+from results import Race, Table
+from training_paddle_api import imported
+
+DENSE, SPARSE = "oarlock dense", "oarlock 2:4"
+_SHAPES = ((768, 3072), (3072, 768))
+_ROWS = (1, 8, 32, 128, 1024)
+_NOTE = (
+    "A whole call of the loaded layer, bias included, from each library's own kind of array. Flops are "
+    "2 × rows × kept weights; bytes are the input, and 4 bytes and a 2-bit index for each kept weight."
+)
 
 
-def _arrays(rows: int, inputs: int, outputs: int) -> tuple[Any, Any]:
-    """Activations, and a weight with a random 2:4 pattern."""
+def _arrays(rows: int, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Activations, a weight with a random 2:4 pattern, and a bias."""
     random = np.random.default_rng(0)
-    x = random.standard_normal((rows, inputs), np.float32)
     weight = random.standard_normal((inputs, outputs), np.float32) / np.float32(inputs**0.5)
-    groups = random.random((-(-inputs // 4), 4, outputs)).argsort(axis=1) < 2
-    return x, weight * groups.reshape(-1, outputs)[:inputs]
+    patterns = np.array([bits for bits in itertools.product((0, 1), repeat=4) if sum(bits) == 2], bool)
+    kept = patterns[random.integers(len(patterns), size=(inputs // 4, outputs))].transpose(0, 2, 1)
+    x, bias = random.standard_normal((rows, inputs), np.float32), random.standard_normal(outputs, np.float32)
+    return x, weight * kept.reshape(weight.shape), bias
 
 
-def numpy_dense(rows: int, inputs: int, outputs: int) -> Callable[[], Any]:
-    x, weight = _arrays(rows, inputs, outputs)
-    return lambda: x @ weight
+def _in_numpy(*sizes: int) -> Work:
+    x, weight, bias = _arrays(*sizes)
+    return lambda: np.add(product := x @ weight, bias, out=product)
 
 
-def torch_dense(rows: int, inputs: int, outputs: int) -> Callable[[], Any]:
+def _in_torch(*sizes: int) -> Work:
     import torch
 
-    x, weight = _arrays(rows, inputs, outputs)
-    operands = torch.from_numpy(x), torch.from_numpy(weight.T.copy())
-    return lambda: torch.nn.functional.linear(*operands)
+    x, weight, bias = map(torch.from_numpy, _arrays(*sizes))
+    return partial(torch.nn.functional.linear, x, weight.T.contiguous(), bias)
 
 
-def _saved_linear(x: Any, weight: Any, *, prune: bool) -> Callable[[], Any]:
+def _in_paddle(*sizes: int) -> Work:
+    paddle = imported("paddle")
+    return partial(paddle.nn.functional.linear, *map(paddle.to_tensor, _arrays(*sizes)))
+
+
+def _in_jax(*sizes: int) -> Work:
+    import jax
+
+    linear, arrays = jax.jit(lambda x, weight, bias: x @ weight + bias), jax.device_put(_arrays(*sizes))
+    return lambda: linear(*arrays).block_until_ready()
+
+
+def _in_onnxruntime(*sizes: int) -> Work:
+    from onnx import TensorProto, helper, numpy_helper
+
+    x, weight, bias = _arrays(*sizes)
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy")
+    constants = [numpy_helper.from_array(weight, "weight"), numpy_helper.from_array(bias, "bias")]
+    graph = helper.make_graph(
+        [helper.make_node("Gemm", ["x", "weight", "bias"], ["y"])], "y", *ends, constants
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+    runtime = session(model.SerializeToString())
+    return lambda: runtime.run(None, {"x": x})[0]
+
+
+def _in_oarlock(*sizes: int, prune: bool) -> Work:
     import oarlock
 
+    x, weight, bias = _arrays(*sizes)
     layer = oarlock.nn.Linear(*weight.shape)
-    layer.weight.set_value(weight)
+    # Exact zeros would be recognised as a pattern, so the dense layer's are only nearly zero.
+    layer.set_state_dict({"weight": np.where(weight == 0, np.float32(1e-9), weight), "bias": bias})
     if prune:
         oarlock.incubate.asp.prune_model(layer)
     with tempfile.TemporaryDirectory() as folder:
         oarlock.jit.save(layer, Path(folder, "linear"), [oarlock.static.InputSpec([None, len(weight)])])
-        model = oarlock.jit.load(Path(folder, "linear"))
-    if (kernel := "native sparse" if prune else "native dense") not in str(model.plan()):
-        raise SystemExit(f"expected the {kernel} kernel, but the plan is:\n{model.plan()}")
-    tensor = oarlock.to_tensor(x)
-    return lambda: model(tensor)
+        return partial(oarlock.jit.load(Path(folder, "linear")), oarlock.to_tensor(x))
 
 
-def oarlock_dense(rows: int, inputs: int, outputs: int) -> Callable[[], Any]:
-    x, weight = _arrays(rows, inputs, outputs)
-    # Exact zeros would be recognised as a pattern, so these are only nearly zero.
-    return _saved_linear(x, np.where(weight == 0, np.float32(1e-9), weight), prune=False)
+OWN = {SPARSE: Entrant(partial(_in_oarlock, prune=True)), DENSE: Entrant(partial(_in_oarlock, prune=False))}
+PEERS = {
+    "NumPy": Entrant(_in_numpy),
+    "torch": Entrant(_in_torch, needs="torch"),
+    "onnxruntime": Entrant(_in_onnxruntime, needs="onnxruntime"),
+    "JAX": Entrant(_in_jax, needs="jax"),
+    "Paddle": Entrant(_in_paddle, needs="paddle"),
+}
 
 
-def oarlock_sparse(rows: int, inputs: int, outputs: int) -> Callable[[], Any]:
-    return _saved_linear(*_arrays(rows, inputs, outputs), prune=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["768x3072", "3072x768"], metavar="INxOUT")
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32, 128, 1024])
-    parser.add_argument("--rounds", type=int, default=11)
-    options = parser.parse_args()
-
-    dense: dict[str, Runner] = {"NumPy": numpy_dense}
-    if importlib.util.find_spec("torch"):
-        dense["torch"] = torch_dense
-    else:
-        print("torch is not installed, and is left out; it comes with the `peers` extra.")
-    dense["oarlock dense"] = oarlock_dense
-    contest = Contest({**dense, "oarlock 2:4": oarlock_sparse})
-
-    print(f"{describe_machine()}\nIn brackets: how many times as fast the 2:4 layer is.\n")
-    print(f"| Linear | Rows | oarlock 2:4 | {' | '.join(dense)} |\n|---|{'--:|' * (len(dense) + 2)}")
-    for shape in options.shapes:
-        inputs, outputs = map(int, shape.split("x"))
-        for rows in options.rows:
-            seconds = contest.measure(rows, inputs, outputs, rounds=options.rounds)
-            sparse = seconds["oarlock 2:4"]
-            cells = [f"{seconds[name] * 1e3:.3g} ms ({seconds[name] / sparse:.2f}×)" for name in dense]
-            print(
-                f"| {inputs}, {outputs} | {rows} | {sparse * 1e3:.3g} ms | {' | '.join(cells)} |", flush=True
+def measure(peaks: Peaks, rounds: int, work: Path) -> list[Table]:
+    races = []
+    with Contest(OWN | PEERS) as contest:
+        for (inputs, outputs), rows in itertools.product(_SHAPES, _ROWS):
+            seconds = contest.measure(rows, inputs, outputs, rounds=rounds)
+            x = cost.Cost(bytes=rows * inputs * cost.FLOAT_BYTES)
+            floors = {
+                name: peaks.floor(x + cost.product(rows, inputs, outputs, name == SPARSE)) for name in OWN
+            }
+            races.append(
+                Race(f"{rows} × Linear({inputs}, {outputs})", SPARSE, seconds, [*PEERS], floors, 1.1)
             )
-    contest.close()
-
-
-if __name__ == "__main__":
-    main()
+    return [Table("Saved 2:4 Linear, against dense peers", _NOTE, races, mean_target=1.5)]

@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from pretrained import HUB_NAMES
+from models import HUB_NAMES
 
 TEXT_AXES = {0: "batch", 1: "sequence"}
 

@@ -1,0 +1,136 @@
+"""The limits section: start-up, new sizes, memory and growth, each in a fresh process."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import models
+import probes
+from harness import PATIENCE_SECONDS, BenchmarkError, available
+from machine import Peaks
+from probes import Figures
+from results import Limit, Table
+from tables import duration
+from training_cases import CASES, CLASSES, LARGE_MLP, SMALL_MLP, TRANSFORMER, Case, mlp
+
+_FIRST_SHAPE, _STEADY_SHAPE = (1, 128), (8, 128)
+_IMPORT = (
+    "import numpy, time; start = time.perf_counter(); import oarlock; print(time.perf_counter() - start)"
+)
+_DEEPER = {
+    SMALL_MLP.name: mlp(128, *[32] * 29, CLASSES),
+    LARGE_MLP.name: mlp(784, *[512] * 29, CLASSES),
+    TRANSFORMER.name: TRANSFORMER.layers * 10,
+}
+_NOTES = {
+    "Start-up": "Bytecode is cached. A first step counts building the model and its program, but no import.",
+    "A new size": "The first call's time over that of later calls, at the worst of five new sizes.",
+    "Peak memory": "The process's peak resident size, libraries included. The limit is eager torch's.",
+    "Growth": "A step's time as a multiple of the plain model's. Memory is the peak over that after import.",
+}
+
+
+@dataclass(frozen=True)
+class _Python:
+    """Starts fresh interpreters."""
+
+    environment: dict[str, str] | None = None
+
+    def output(self, name: str, *arguments: str, given: bytes = b"") -> bytes:
+        command, options = (
+            [sys.executable, *arguments],
+            {"env": self.environment, "timeout": PATIENCE_SECONDS},
+        )
+        try:
+            return subprocess.run(command, input=given, capture_output=True, check=True, **options).stdout
+        except subprocess.SubprocessError as error:
+            raise BenchmarkError(f"{name} failed: {error}\n{(error.stderr or b'').decode()}") from None
+
+    def probe(self, function: Callable[..., Figures], *arguments: object) -> Figures:
+        call = pickle.dumps(partial(function, *arguments))
+        return json.loads(self.output(function.__name__, probes.__file__, given=call).splitlines()[-1])
+
+
+def _caching_bytecode_in(folder: str) -> _Python:
+    """As in an installed package, whatever this shell says about bytecode."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    python = _Python(environment | {"PYTHONPYCACHEPREFIX": folder})
+    python.probe(probes.oarlock_training, SMALL_MLP)
+    return python
+
+
+def _memory(what: str, own: Figures, torch: Figures | None) -> Limit:
+    return Limit(what, own["peak"] / 1e6, "MB", torch["peak"] / 1e6 if torch else None)
+
+
+def _growth(python: _Python, case: Case, plain: Figures) -> Iterator[Limit]:
+    larger = {"batch": replace(case, batch=10 * case.batch)}
+    if case.name in _DEEPER:
+        larger["layers"] = replace(case, layers=_DEEPER[case.name])
+    for what, grown in larger.items():
+        figures = python.probe(probes.oarlock_training, grown)
+        title = f"{case.name}, 10× the {what}"
+        # An MLP's added layers are not of its average size, so its arithmetic can grow by more than ten.
+        linear = max(10, grown.step_cost().flops / case.step_cost().flops)
+        detail = f"{duration(figures['step'])}; first step {duration(figures['first'])}"
+        yield Limit(f"{title}: time", figures["step"] / plain["step"], "×", linear, detail)
+        added = f"{figures['added'] / 1e6:.0f} MB"
+        yield Limit(f"{title}: memory", figures["added"] / plain["added"], "×", linear, added)
+
+
+def _training(python: _Python) -> Iterator[tuple[str, Limit]]:
+    with_torch = available("torch", "torch's memory in training")
+    for case in (replace(case, distinct_batches=2) for case in CASES):  # so that data is not what is weighed
+        new_batches = (1, 3, case.batch // 2, case.batch - 1, case.batch + 5)
+        own = python.probe(probes.oarlock_training, case, new_batches)
+        torch = _Python().probe(probes.torch_training, case) if with_torch else None
+        yield "Start-up", Limit(f"{case.name}, first step", own["first"], "s", 3)
+        yield "A new size", Limit(case.name, own["new size"], "s", 0.2)
+        yield "Peak memory", _memory(case.title, own, torch)
+        yield from (("Growth", limit) for limit in _growth(python, case, own))
+
+
+def _distilbert(python: _Python, work: Path) -> Iterator[tuple[str, Limit]]:
+    if not models.can_export("distilbert", work):
+        return
+    source = models.exported("distilbert", work)
+    python.output(
+        "Caching bytecode", "-c", "import oarlock; oarlock.onnx.load, oarlock.incubate.asp.decorate"
+    )
+    with_torch = all(
+        available(module, "torch's memory on DistilBERT") for module in ("torch", "transformers")
+    )
+    torch = _Python().probe(probes.torch_distilbert, _STEADY_SHAPE) if with_torch else None
+    for name, path in {
+        "DistilBERT dense": source,
+        "DistilBERT 2:4": models.pruned_by_magnitude(source),
+    }.items():
+        own = python.probe(probes.oarlock_distilbert, path, _FIRST_SHAPE, _STEADY_SHAPE)
+        title = "{}, loading and a first answer at {}×{}".format(name, *_FIRST_SHAPE)
+        detail = f"{duration(own['first'])} without loading"
+        yield "Start-up", Limit(title, own["load"] + own["first"], "s", 5, detail)
+        yield "A new size", Limit(name, own["new size"], "s", 0.2)
+        yield "Peak memory", _memory("{}, up to {}×{} tokens".format(name, *_STEADY_SHAPE), own, torch)
+
+
+def measure(peaks: Peaks, rounds: int, work: Path) -> list[Table]:
+    tables = {title: Table(title, note) for title, note in _NOTES.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        python = _caching_bytecode_in(folder)
+        imports = [float(python.output("import oarlock", "-c", _IMPORT)) for _ in range(rounds)]
+        tables["Start-up"].limits.append(
+            Limit("`import oarlock` after NumPy", statistics.median(imports), "s", 0.1)
+        )
+        for title, limit in (*_training(python), *_distilbert(python, work)):
+            tables[title].limits.append(limit)
+    return list(tables.values())

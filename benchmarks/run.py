@@ -1,0 +1,78 @@
+"""Measure oarlock beside its peers, and print the results as Markdown.
+
+python benchmarks/run.py                                   # everything
+python benchmarks/run.py --only linear --results r.json    # one section; the file keeps the others
+python benchmarks/run.py --only --results r.json           # nothing: print and draw what the file has
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+import inference
+import limits
+import results
+import sparse_linear
+import training
+from harness import BenchmarkError, available
+from machine import describe_machine
+from tables import markdown
+
+SECTIONS = {
+    "training": training.measure,
+    "linear": sparse_linear.measure,
+    "inference": inference.measure,
+    "limits": limits.measure,
+}
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=[*SECTIONS], help="what to measure")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each runner on each workload")
+    parser.add_argument("--work", type=Path, default=Path("build/pretrained"), help="keeps exported models")
+    parser.add_argument("--results", type=Path, metavar="FILE.json", help="updated after each section")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="speeds against the fastest peer")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def _measure(name: str, rounds: int, work: Path) -> results.Section:
+    from peaks import measure_peaks  # not at the top, which every runner's process imports again
+
+    peaks = measure_peaks()
+    conditions = (
+        f"{describe_machine()}. Float32, medians of {rounds} rounds. Measured peaks: {peaks}. A floor is the "
+        "greater of flops over the peak rate, and bytes over the bandwidth at that size."
+    )
+    return results.Section(conditions, SECTIONS[name](peaks, rounds, work))
+
+
+def main() -> None:
+    options = _options()
+    sections = results.load(options.results) if options.results else {}
+    for name in SECTIONS:
+        if name in options.only:
+            print(f"Measuring: {name}", file=sys.stderr)
+            try:
+                sections[name] = _measure(name, options.rounds, options.work)
+            except BenchmarkError as error:
+                sys.exit(f"The {name} section failed: {error}")
+            if options.results:
+                results.save(sections, options.results)
+        if name in sections:
+            print(markdown(name, sections[name]), flush=True)
+    if options.chart and available("matplotlib", "The chart"):
+        from chart import draw
+
+        draw(
+            (table for name in SECTIONS if name in sections for table in sections[name].tables), options.chart
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The training section: one step of four models, from a NumPy batch to the loss as a number."""
+
+from __future__ import annotations
+
+import importlib
+from functools import partial
+from pathlib import Path
+
+from harness import Contest, Entrant, Work
+from machine import Peaks
+from results import Race, Table, among
+from training_cases import CASES, CNN, LARGE_MLP, SMALL_MLP, TRANSFORMER, Case
+from training_paddle_api import eager, planned
+
+CHECKED_STEPS = 4
+PLANNED, TRACED, EAGER, MASKED = "oarlock `Executor.run`", "oarlock `to_static`", "oarlock eager", "2:4 masks"
+_TARGETS = {SMALL_MLP: 2.5, LARGE_MLP: 1.0, CNN: 1.5, TRANSFORMER: 1.0}
+
+
+def peer_step(library: str, case: Case, **options: bool) -> Work:
+    """The peer is imported here, so that only its own process pays for it."""
+    return importlib.import_module(f"training_{library}").training_step(case, **options)
+
+
+OWN = {
+    PLANNED: Entrant(partial(planned, "oarlock")),
+    TRACED: Entrant(partial(eager, "oarlock", traced=True)),
+    EAGER: Entrant(partial(eager, "oarlock")),
+}
+EAGER_PEERS = {
+    "Paddle eager": Entrant(partial(eager, "paddle"), needs="paddle"),
+    "torch eager": Entrant(partial(peer_step, "torch"), needs="torch"),
+}
+PEERS = {
+    **EAGER_PEERS,
+    "Paddle static": Entrant(partial(planned, "paddle"), needs="paddle"),
+    "`torch.compile`": Entrant(partial(peer_step, "torch", compiled=True), needs="torch"),
+    "`jax.jit`": Entrant(partial(peer_step, "jax"), needs="jax"),
+}
+# Masks change the losses, so the masked plan is checked against masked eager steps.
+WITH_MASKS = {
+    "2:4 masks, eager": Entrant(partial(eager, "oarlock", masked=True), group="masked", timed=False),
+    MASKED: Entrant(partial(planned, "oarlock", masked=True), group="masked"),
+}
+
+_PLANNED_NOTE = (
+    f"One step, from a NumPy batch to the loss as a number. The first {CHECKED_STEPS} losses of all runners "
+    "agree. Speed is that of `Executor.run` against the fastest peer. Flops are three times those of the "
+    "forward products, less the gradient of the batch; bytes are the weights, Adam's two moments and the "
+    "batch. The transformer has width 256, 4 heads, feed-forward 1024 and 64 tokens."
+)
+_EAGER_NOTE = "The same steps, one op at a time, against the fastest eager peer."
+_MASKED_NOTE = "`Executor.run` under ASP masks, against the dense step. Its floor counts kept weights only."
+
+
+def _planned_race(case: Case, seconds: dict[str, float], floor: float) -> Race:
+    floors = dict.fromkeys((PLANNED, TRACED), floor)
+    return Race(case.title, PLANNED, among(seconds, [*floors, *PEERS]), [*PEERS], floors, _TARGETS[case])
+
+
+def _eager_race(case: Case, seconds: dict[str, float], floor: float) -> Race:
+    target = (1.5, None) if case is SMALL_MLP else (1.0, "Paddle eager")
+    shown = among(seconds, [EAGER, *EAGER_PEERS])
+    return Race(case.title, EAGER, shown, [*EAGER_PEERS], {EAGER: floor}, *target)
+
+
+def _masked_race(case: Case, peaks: Peaks, rounds: int) -> Race:
+    with Contest({**WITH_MASKS, "dense": OWN[PLANNED]}, CHECKED_STEPS) as contest:
+        seconds = contest.measure(case, rounds=rounds)
+    floors = {MASKED: peaks.floor(case.step_cost(sparse=True)), "dense": peaks.floor(case.step_cost())}
+    return Race(case.title, MASKED, seconds, ["dense"], floors, 1.0)
+
+
+def measure(peaks: Peaks, rounds: int, work: Path) -> list[Table]:
+    with Contest(OWN | PEERS, CHECKED_STEPS) as contest:
+        runs = [(case, contest.measure(case, rounds=rounds), peaks.floor(case.step_cost())) for case in CASES]
+    return [
+        Table("Training, planned", _PLANNED_NOTE, [_planned_race(*run) for run in runs]),
+        Table("Training, eager, against eager peers", _EAGER_NOTE, [_eager_race(*run) for run in runs]),
+        Table("Training under masks", _MASKED_NOTE, [_masked_race(LARGE_MLP, peaks, rounds)]),
+    ]

@@ -1,0 +1,103 @@
+"""Training steps in oarlock and in Paddle, which run the same code."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from harness import Work
+from machine import cores
+from training_cases import Case, Conv, Dense, Encoder, Layer
+
+Library = Literal["oarlock", "paddle"]
+
+
+def imported(library: Library) -> Any:
+    if library == "oarlock":
+        return importlib.import_module(library)
+    # Paddle takes one core unless it is told otherwise, both before its import and after.
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "FLAGS_paddle_num_threads"), str(cores()))
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    paddle = importlib.import_module(library)
+    paddle.base.core.set_num_threads(cores())
+    return paddle
+
+
+def _layer(nn: Any, layer: Layer) -> Any:
+    match layer:
+        case Dense(inputs, outputs):
+            return nn.Linear(inputs, outputs)
+        case Conv(inputs, outputs):
+            return nn.Conv2D(inputs, outputs, 3, padding=1)
+        case Encoder(width, heads, hidden):
+            return nn.TransformerEncoderLayer(width, heads, hidden, dropout=0.0)
+        case "pool":
+            return nn.MaxPool2D(2)
+    return nn.ReLU() if layer == "relu" else nn.Flatten()
+
+
+def _model(api: Any, case: Case) -> Any:
+    return api.nn.Sequential(*(_layer(api.nn, layer) for layer in case.layers))
+
+
+def _first_values(model: Any, case: Case) -> Iterator[tuple[Any, np.ndarray]]:
+    for layer, weights in zip(model.children(), case.weights(), strict=True):
+        for name, parameter in layer.named_parameters():
+            yield parameter, weights[name]
+
+
+def _loss(api: Any, case: Case) -> Callable[..., Any]:
+    return api.nn.functional.cross_entropy if case.classifies else api.nn.functional.mse_loss
+
+
+def program(library: Library, case: Case, *, masked: bool = False) -> Callable[..., float]:
+    """A function from inputs and targets, of any batch size, to the loss of one `Executor.run`."""
+    api = imported(library)
+    api.enable_static()
+    static = api.static
+    main, startup = static.Program(), static.Program()
+    with static.program_guard(main, startup):
+        model, shape = _model(api, case), [None, *case.sample]
+        y = static.data("y", [None], "int64") if case.classifies else static.data("y", shape)
+        loss = _loss(api, case)(model(static.data("x", shape)), y)
+        optimizer = getattr(api.optimizer, case.optimizer)(case.learning_rate)
+        (api.incubate.asp.decorate(optimizer) if masked else optimizer).minimize(loss)
+    place = api.CPUPlace()
+    executor = static.Executor(place)
+    executor.run(startup)
+    for parameter, value in _first_values(model, case):
+        static.global_scope().find_var(parameter.name).get_tensor().set(value, place)
+    if masked:
+        api.incubate.asp.prune_model(main)
+    return lambda x, y: executor.run(main, {"x": x, "y": y}, [loss])[0].item()
+
+
+def planned(library: Library, case: Case, *, masked: bool = False) -> Work:
+    step, batches = program(library, case, masked=masked), case.batches()
+    return lambda: step(*next(batches))
+
+
+def eager(library: Library, case: Case, *, traced: bool = False, masked: bool = False) -> Work:
+    api = imported(library)
+    api.disable_static()
+    model, loss_of, batches = _model(api, case), _loss(api, case), case.batches()
+    for parameter, value in _first_values(model, case):
+        parameter.set_value(value)
+    optimizer = getattr(api.optimizer, case.optimizer)(case.learning_rate, parameters=model.parameters())
+    if masked:
+        optimizer = api.incubate.asp.decorate(optimizer)
+        api.incubate.asp.prune_model(model)
+
+    def step(x: Any, y: Any) -> Any:
+        loss = loss_of(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss
+
+    run = api.jit.to_static(step) if traced else step
+    return lambda: run(*map(api.to_tensor, next(batches))).item()

@@ -34,9 +34,10 @@ _DEEPER = {
 }
 _NOTES = {
     "Start-up": "Bytecode is cached. A first step counts building the model and its program, but no import.",
-    "A new size": "The first call's time over that of later calls, at the worst of five new sizes.",
+    "A new size": "The first call's time less that of later calls, at the worst of five new sizes.",
     "Peak memory": "The process's peak resident size, libraries included. The limit is eager torch's.",
-    "Growth": "A step's time as a multiple of the plain model's. Memory is the peak over that after import.",
+    "Growth": "As multiples of the plain model's figures. Memory is the peak less the small MLP's, which is "
+    "nearly all libraries. The limit is 10×, or the growth in flops where that is more.",
 }
 
 
@@ -73,7 +74,7 @@ def _memory(what: str, own: Figures, torch: Figures | None) -> Limit:
     return Limit(what, own["peak"] / 1e6, "MB", torch["peak"] / 1e6 if torch else None)
 
 
-def _growth(python: _Python, case: Case, plain: Figures) -> Iterator[Limit]:
+def _growth(python: _Python, case: Case, plain: Figures, fixed_bytes: float) -> Iterator[Limit]:
     larger = {"batch": replace(case, batch=10 * case.batch)}
     if case.name in _DEEPER:
         larger["layers"] = replace(case, layers=_DEEPER[case.name])
@@ -84,12 +85,14 @@ def _growth(python: _Python, case: Case, plain: Figures) -> Iterator[Limit]:
         linear = max(10, grown.step_cost().flops / case.step_cost().flops)
         detail = f"{duration(figures['step'])}; first step {duration(figures['first'])}"
         yield Limit(f"{title}: time", figures["step"] / plain["step"], "×", linear, detail)
-        added = f"{figures['added'] / 1e6:.0f} MB"
-        yield Limit(f"{title}: memory", figures["added"] / plain["added"], "×", linear, added)
+        before, after = (each["peak"] - fixed_bytes for each in (plain, figures))
+        if case.name != SMALL_MLP.name and before > 0:
+            yield Limit(f"{title}: memory", after / before, "×", linear, f"{after / 1e6:.0f} MB")
 
 
 def _training(python: _Python) -> Iterator[tuple[str, Limit]]:
     with_torch = available("torch", "torch's memory in training")
+    fixed_bytes = python.probe(probes.oarlock_training, replace(SMALL_MLP, distinct_batches=2))["peak"]
     for case in (replace(case, distinct_batches=2) for case in CASES):  # so that data is not what is weighed
         new_batches = (1, 3, case.batch // 2, case.batch - 1, case.batch + 5)
         own = python.probe(probes.oarlock_training, case, new_batches)
@@ -97,7 +100,7 @@ def _training(python: _Python) -> Iterator[tuple[str, Limit]]:
         yield "Start-up", Limit(f"{case.name}, first step", own["first"], "s", 3)
         yield "A new size", Limit(case.name, own["new size"], "s", 0.2)
         yield "Peak memory", _memory(case.title, own, torch)
-        yield from (("Growth", limit) for limit in _growth(python, case, own))
+        yield from (("Growth", limit) for limit in _growth(python, case, own, fixed_bytes))
 
 
 def _distilbert(python: _Python, work: Path) -> Iterator[tuple[str, Limit]]:

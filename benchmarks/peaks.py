@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,12 +62,15 @@ def _zeros(size: int) -> np.ndarray:
 def _best_seconds(loop: Callable[..., None], size: int, steps: int, passes: int, seconds: float) -> float:
     """For every core to run the loop at once, each on `size` bytes of its own. `steps` is a power of two."""
     buffers = [_zeros(size) for _ in range(cores())]
-    with ThreadPoolExecutor(cores()) as pool:
+    usable = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 
-        def on_every_core() -> None:
-            list(pool.map(lambda buffer: loop(buffer.ctypes.data, steps, passes), buffers))
+    def on_core(index: int) -> None:
+        if usable:  # threads that have just woken may otherwise share a core
+            os.sched_setaffinity(0, {usable[index]})
+        loop(buffers[index].ctypes.data, steps, passes)
 
-        return min(times(on_every_core, seconds, at_least=3))
+    with ThreadPoolExecutor(len(buffers)) as pool:
+        return min(times(lambda: list(pool.map(on_core, range(len(buffers)))), seconds, at_least=3))
 
 
 def measure_peaks() -> Peaks:
@@ -86,7 +90,7 @@ def measure_peaks() -> Peaks:
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
     arithmetic, read = (signature(engine.get_function_address(name)) for name in ("arithmetic", "read"))
 
-    passes = 10_000_000
+    passes = 4_000_000
     flops = cores() * passes * chains * lanes * 2
     bandwidth = {}
     for size in _SIZES:
@@ -94,4 +98,4 @@ def measure_peaks() -> Peaks:
         steps, repeats = share // (read_chains * lanes * FLOAT_BYTES), max(1, (256 << 20) // share)
         total = share * cores()
         bandwidth[total] = total * repeats / _best_seconds(read, share, steps, repeats, 0.15)
-    return Peaks(flops / _best_seconds(arithmetic, _ALIGNMENT, 1, passes, 1.0), bandwidth)
+    return Peaks(flops / _best_seconds(arithmetic, _ALIGNMENT, 1, passes, 1.5), bandwidth)

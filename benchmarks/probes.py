@@ -39,11 +39,10 @@ def _steady(work: Work) -> Figures:
 
 def oarlock_training(case: Case, new_batches: Iterable[int] = ()) -> Figures:
     importlib.import_module("oarlock")
-    imported_bytes, batches, start = own_peak_bytes(), case.batches(), time.perf_counter()
+    batches, start = case.batches(), time.perf_counter()
     step = training_paddle_api.program("oarlock", case)
     step(*next(batches))
     figures = {"first": time.perf_counter() - start, **_steady(lambda: step(*next(batches)))}
-    figures["added"] = figures["peak"] - imported_bytes
     if resized := [dataclasses.replace(case, batch=batch) for batch in new_batches]:
         figures["new size"] = _worst_extra(partial(step, *next(each.batches())) for each in resized)
     return figures

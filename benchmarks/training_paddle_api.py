@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -22,8 +23,9 @@ def imported(library: Library) -> Any:
     # Paddle takes one core unless it is told otherwise, both before its import and after.
     os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "FLAGS_paddle_num_threads"), str(cores()))
     os.environ.setdefault("GLOG_minloglevel", "2")
+    warnings.filterwarnings("ignore", module="paddle")
     paddle = importlib.import_module(library)
-    paddle.base.core.set_num_threads(cores())
+    paddle.base.core.set_num_threads(cores())  # oneDNN stays off: its static training steps crash
     return paddle
 
 

@@ -31,6 +31,13 @@ def call(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -
     return Expr(code, code.call(function, arguments))
 
 
+def _opaque(code: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same scalar, in a register. LLVM cannot see through it, and so keeps the instructions around it."""
+    result = code.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+    result.attributes.add("readnone")
+    return result
+
+
 @attrs.frozen(eq=False)
 class Expr:
     """A scalar or a vector. A Python number or a scalar beside a vector is repeated in every lane."""
@@ -167,6 +174,17 @@ class Expr:
             )
         return self.derive(getattr(self.code, name)(self.value, self.shaped(element)))
 
+    def unsigned(self, element: ir.Type) -> Expr:
+        """The same bits in a wider integer."""
+        return self.derive(self.code.zext(self.value, self.shaped(element)))
+
+    def rotated(self, places: int) -> Expr:
+        """The bits turned to the right."""
+        return self.intrinsic("fshr", self, places % self.element.width)
+
+    def opaque(self) -> Expr:
+        return self.derive(_opaque(self.code, self.value))
+
     def reinterpret(self, element: ir.Type) -> Expr:
         """The same bits as another type of the same width."""
         return self.derive(self.code.bitcast(self.value, self.shaped(element)))
@@ -216,6 +234,9 @@ class Pointer:
 
     def of(self, element: ir.Type) -> Pointer:
         return attrs.evolve(self, element=element)
+
+    def opaque(self) -> Pointer:
+        return Pointer(self.code, _opaque(self.code, self.value), self.element)
 
     def load(self, lanes: int | None = None, count: Expr | None = None) -> Expr:
         kind = ir.VectorType(self.element, lanes) if lanes else self.element

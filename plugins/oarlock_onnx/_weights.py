@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import weakref
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ class Weights:
     """Makes tensors of a model's stored arrays, and gives `owner` those that belong in a state dict."""
 
     def __init__(self, model: onnx.ModelProto, owner: nn.Layer) -> None:
-        self._owner = owner
+        self._owner: nn.Layer = weakref.proxy(owner)  # a cycle would keep the whole file in memory
         self.readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in all_nodes(model.graph):
             for position, name in enumerate(node.input):

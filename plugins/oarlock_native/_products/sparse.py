@@ -9,7 +9,7 @@ from oarlock_native._commands import Inside
 from oarlock_native._kernels.panels import DEPTH_IN_A_SHARE, pack_panels
 from oarlock_native._kernels.sparse_few_rows import pad_rows, sparse_few_rows
 from oarlock_native._kernels.sparse_layout import Layout, pack_sparse
-from oarlock_native._kernels.sparse_many_rows import sparse_many_rows
+from oarlock_native._kernels.sparse_many_rows import panel_width, sparse_many_rows, store_transposed
 from oarlock_native._kernels.windows import pack_windows
 from oarlock_native._memory import ceil_div, round_up
 from oarlock_native._products.operands import Constant
@@ -60,7 +60,8 @@ def sparse_launches(lowering: Lowering, product: Product, layout: Layout) -> lis
         if rows <= _FEW_ROWS and layout.m == 4 and not product.offsets:
             launches += _few_rows(lowering, layout, arguments)
             continue
-        arguments["width"] = width = min(round_up(rows, target.lanes), widest)
+        vectors = ceil_div(min(rows, widest), target.lanes)
+        arguments["width"] = width = panel_width(target.lanes, vectors)
         panels, transposing = ceil_div(rows, width), arguments | {"packed": left}
         if offsets := product.offsets:
             transposing |= {"source": product.left, "row_offsets": offsets.rows[top:], "run": offsets.run}
@@ -72,7 +73,7 @@ def sparse_launches(lowering: Lowering, product: Product, layout: Layout) -> lis
                 ceil_div(padded_depth, DEPTH_IN_A_SHARE),
             )
         launches.append(kernel.launch(lowering.tasks(rows * depth / 2, panels * units), **transposing))
-        launches.append(_many_rows(lowering, layout, arguments))
+        launches.append(_many_rows(lowering, layout, arguments, vectors))
     return launches
 
 
@@ -102,11 +103,13 @@ def _few_rows(lowering: Lowering, layout: Layout, arguments: dict[str, Any]) -> 
     ]
 
 
-def _many_rows(lowering: Lowering, layout: Layout, arguments: dict[str, Any]) -> Launch:
+def _many_rows(lowering: Lowering, layout: Layout, arguments: dict[str, Any], vectors: int) -> Launch:
     depth, columns, target = arguments["depth"], arguments["columns"], lowering.target
-    panels, vectors = ceil_div(arguments["rows"], arguments["width"]), arguments["width"] // target.lanes
+    panels = ceil_div(arguments["rows"], arguments["width"])
     strips = ceil_div(columns, target.lanes)
     tasks = lowering.tasks(panels * (vectors + 1) * depth * columns / 4, panels * strips)
     task_strips = min(ceil_div(strips, ceil_div(tasks, panels)), _TASK_COLUMNS // target.lanes)
-    kernel = sparse_many_rows(target, layout, vectors)
-    return kernel.launch(panels * ceil_div(strips, task_strips), task_strips=task_strips, **arguments)
+    kernel, store = sparse_many_rows(target, layout, vectors), store_transposed(target).launch(1, **arguments)
+    return kernel.launch(
+        panels * ceil_div(strips, task_strips), task_strips=task_strips, store=store, **arguments
+    )

@@ -1,5 +1,7 @@
 """Each op as (oarlock function, the same in NumPy, input shapes). Inputs lie between 0.2 and 2 in size."""
 
+import math
+
 import numpy as np
 
 import oarlock as o
@@ -19,6 +21,10 @@ def _picked(x):
 def _bce(x, y):
     p = 1 / (1 + np.exp(-x))
     return (-y * np.log(p) - (1 - y) * np.log(1 - p)).mean()
+
+
+def _layer_norm(x, weight, bias):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
 
 
 def _same(function, *shapes):
@@ -71,6 +77,13 @@ CASES = {
     "matmul_ty": (lambda x, y: o.matmul(x, y, False, True), lambda x, y: x @ y.T, [(2, 3, 4), (5, 4)]),
     "matmul_txy": (lambda x, y: o.matmul(x, y, True, True), lambda x, y: x.T @ y.T, [(4, 3), (5, 4)]),
     "linear": (F.linear, lambda x, w, b: x @ w + b, [(2, 3, 4), (4, 5), (5,)]),
+    "linear_of_data": (
+        lambda w, b: F.linear(o.to_tensor(direction((3, 4)), w.dtype), w, b),
+        lambda w, b: direction((3, 4)) @ w + b,
+        [(4, 5), (5,)],
+    ),
+    "gelu": (F.gelu, lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2, [(3, 4)]),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, [4], w, b), _layer_norm, [(2, 3, 4), (4,), (4,)]),
     "mse_loss": (F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), [(3, 4), (3, 4)]),
     "l1_loss": (lambda x, y: F.l1_loss(x, y, "sum"), lambda x, y: abs(x - y).sum(), [(3, 4), (3, 4)]),
     "bce": (F.binary_cross_entropy_with_logits, _bce, [(3, 4), (3, 4)]),
@@ -88,6 +101,11 @@ CASES = {
         lambda x: F.cross_entropy(x, o.to_tensor(LABELS[:, None]), reduction="none"),
         lambda x: _picked(x)[:, None],
         [(4, 5)],
+    ),
+    "cross_entropy_stacked": (
+        lambda x: F.cross_entropy(x.transpose([1, 2, 0]), o.to_tensor(LABELS.reshape(2, 2)), reduction="sum"),
+        lambda x: _picked(x.reshape(5, 4).T).sum(),
+        [(5, 2, 2)],
     ),
     "cross_entropy_soft": (
         lambda x, y: F.cross_entropy(x, y, soft_label=True),

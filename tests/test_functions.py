@@ -127,6 +127,9 @@ def test_the_cases_cover_every_op():
     for function, shapes in [*CASES.values(), *older]:
         main, _ = record(function, [(shape, "float32") for shape in shapes])
         seen.update(node.op.name for node in main.nodes)
+        results_of(oarlock, function, inputs_for(shapes, "float32"))  # only eager mode has the inlined ops
+        called = {op for op, *_ in oarlock._kernel.plugins.backends.open_device("cpu").calls}
+        seen.update(op.name for op in called if "inlined" in op.traits)
     with static.program_guard(main := static.Program()):  # differentiating it records its parts
         nn.functional.scaled_dot_product_attention(*[oarlock.ones([1, 1, 1, 1])] * 3)
     assert BUILT_IN.keys() - seen - {node.op.name for node in main.nodes} == {"uniform", "normal"}

@@ -52,6 +52,17 @@ def test_plugins_and_layers_use_public_names_only():
     assert {module_name(path): uses for path in paths if (uses := list(private_uses(path)))} == {}
 
 
+def test_import_leaves_the_submodules_for_their_first_use():
+    code = """
+        import sys, oarlock
+        late = ("oarlock.nn", "oarlock.extension", "oarlock._kernel.files", "safetensors", "llvmlite")
+        print([name for name in late if name in sys.modules], set(oarlock.__all__) - set(dir(oarlock)))
+        from oarlock import *
+        print(nn.Linear.__name__, save.__name__, summary.__name__)
+    """
+    assert python(code).stdout == "[] {'bfloat16'}\nLinear save summary\n"
+
+
 def test_bfloat16_is_imported_only_when_it_is_used(tmp_path):
     oarlock.save(oarlock.ones([1], "bfloat16"), tmp_path / "state")
     code = """

@@ -1,11 +1,12 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
+from importlib import import_module as _import_module
 from math import inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from oarlock._kernel.checkpoints.nested import load, save
 from oarlock._kernel.dtypes import bfloat16 as _bfloat16
 from oarlock._kernel.dtypes import bool_ as bool
 from oarlock._kernel.dtypes import (
@@ -174,25 +175,32 @@ from oarlock._kernel.tensor import Parameter, Tensor
 from oarlock._kernel.variables import ParamAttr, create_parameter
 from oarlock_hookspecs import hookimpl
 
-# isort: split
-# These are built on the names above.
-from oarlock import (
-    autograd,
-    device,
-    extension,
-    incubate,
-    io,
-    jit,
-    linalg,
-    metric,
-    nn,
-    optimizer,
-    profiler,
-    regularizer,
-    static,
-    utils,
-)
-from oarlock._summary import summary
+# These are imported on first use, which keeps `import oarlock` quick.
+if _TYPE_CHECKING:
+    from oarlock import (
+        autograd,
+        device,
+        extension,
+        incubate,
+        io,
+        jit,
+        linalg,
+        metric,
+        nn,
+        optimizer,
+        profiler,
+        regularizer,
+        static,
+        utils,
+    )
+    from oarlock._kernel.checkpoints.nested import load, save
+    from oarlock._summary import summary
+
+_LATE_FUNCTIONS = {
+    "load": "_kernel.checkpoints.nested",
+    "save": "_kernel.checkpoints.nested",
+    "summary": "_summary",
+}
 
 __version__ = "0.1.0"
 
@@ -220,10 +228,10 @@ __all__ = [  # noqa: RUF022
     "is_compiled_with_cuda", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "jit",
     "lerp", "less_equal", "less_than", "linalg", "linspace", "load", "log", "log10", "log1p", "log2",
     "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logsumexp", "masked_fill",
-    "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "metric", "profiler", "min", "minimum",
+    "masked_select", "matmul", "max", "maximum", "mean", "median", "meshgrid", "metric", "min", "minimum",
     "mm", "mod", "moveaxis", "multinomial", "multiply", "nan", "nan_to_num", "neg", "nn", "no_grad",
     "nonzero", "norm", "normal", "not_equal", "numel", "ones", "ones_like", "optimizer", "outer", "pi", "pow",
-    "prod", "put_along_axis", "rand", "randint", "randn", "randperm", "reciprocal", "regularizer",
+    "prod", "profiler", "put_along_axis", "rand", "randint", "randn", "randperm", "reciprocal", "regularizer",
     "remainder", "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save", "scale", "scatter",
     "scatter_nd", "scatter_nd_add", "seed", "set_default_dtype", "set_device", "set_grad_enabled",
     "set_rng_state", "shape", "sigmoid", "sign", "sin", "sinh", "slice", "sort", "split", "sqrt", "square",
@@ -236,4 +244,17 @@ __all__ = [  # noqa: RUF022
 
 
 def __getattr__(name: str) -> _Any:
-    return _bfloat16() if name == "bfloat16" else _mounted_attributes(__name__)(name)
+    if name == "bfloat16":
+        return _bfloat16()
+    if name in _LATE_FUNCTIONS:
+        function = getattr(_import_module(f"oarlock.{_LATE_FUNCTIONS[name]}"), name)
+        return globals().setdefault(name, function)
+    if name in __all__:  # the public names that are left are modules
+        return _import_module(f"oarlock.{name}")
+    return _mounted_attributes(__name__)(name)
+
+
+def __dir__() -> list[str]:
+    return sorted(
+        {*globals(), *__all__} - {"bfloat16"}
+    )  # tools that walk the names should not import ml_dtypes

@@ -38,6 +38,7 @@ from oarlock._kernel.sparsity import (
     weight_use,
 )
 from oarlock._kernel.state import isolated
+from oarlock._kernel.static.eager_plans import EagerPlans
 from oarlock._kernel.static.fusion import Group, fuse_elementwise, merge_runs
 from oarlock._kernel.static.liveness import lifetimes, share_memory
 from oarlock._kernel.static.modes import eager_mode, recording_role
@@ -51,6 +52,7 @@ from oarlock._kernel.variables import create_state, set_global_initializer
 __all__ = [
     "DTypeLike",
     "Dim",
+    "EagerPlans",
     "GradientContext",
     "Group",
     "InterpretedSegment",

@@ -66,6 +66,12 @@ def reveal_hidden(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
 
 def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """The end of a step."""
+    if (
+        not optimizer.annotations
+        and oarlock.in_dynamic_mode()
+        and not any(one.annotations for one in parameters)
+    ):
+        return  # every optimizer's steps come through here, and most have nothing to do with pruning
     held, decay = _held(optimizer, parameters), optimizer.annotations.get(_SR_STE_DECAY)
     if decay is not None:
         depends_on(lambda: (optimizer.annotations.get(_SR_STE_DECAY), *map(_pattern_of, held)))

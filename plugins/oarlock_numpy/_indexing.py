@@ -28,6 +28,13 @@ def _checked(
     return (*[slice(None)] * axis, *indices)
 
 
+def require_labels(labels: Array, classes: int) -> None:
+    outside = (labels < 0) | (labels >= classes)
+    if outside.any():
+        label = int(labels.reshape(-1)[outside.argmax()])
+        raise ValueError(f"the label {label} is out of range: {classes} classes need 0 to {classes - 1}")
+
+
 def indexing_kernels(xp: Any) -> dict[str, Kernel]:
     def gather(x: Array, *indices: Array, axis: int, wraps: bool, problem: str | None = None) -> Array:
         index = _checked(x, indices, axis, wraps, problem)
@@ -60,10 +67,7 @@ def indexing_kernels(xp: Any) -> dict[str, Kernel]:
         variable[_checked(variable, [rows], 0, False)] = values
 
     def one_hot(labels: Array, *, classes: int) -> Array:
-        outside = (labels < 0) | (labels >= classes)
-        if outside.any():
-            label = int(labels.reshape(-1)[outside.argmax()])
-            raise ValueError(f"the label {label} is out of range: {classes} classes need 0 to {classes - 1}")
+        require_labels(labels, classes)
         return labels[..., None] == xp.arange(classes)
 
     def argsort(x: Array, *, axis: int, descending: bool) -> Array:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock_numpy._erf import erf_kernel
 from oarlock_numpy._indexing import indexing_kernels
+from oarlock_numpy._losses import loss_kernels
 from oarlock_numpy._windows import window_kernels
 
 if TYPE_CHECKING:
@@ -20,12 +21,13 @@ _ACCUMULATING = (
     "sum mean cumsum cumprod softmax log_softmax sigmoid erf pow"
 )
 _NARROW = ("float16", "bfloat16")
+_INTEGERS = {2: "i2", 4: "i4", 8: "i8"}
 
 
 def array_kernels(xp: Any) -> dict[str, Kernel]:
     """Kernels by op name, for a module with NumPy's interface."""
     kernels = {**_elementwise(xp), **_rearranging(xp), **_reducing(xp), **_products(xp), **_creating(xp)}
-    kernels |= indexing_kernels(xp) | window_kernels(xp)
+    kernels |= indexing_kernels(xp) | window_kernels(xp) | loss_kernels(xp)
     return kernels | {name: _in_float32(kernels[name]) for name in _ACCUMULATING.split()}
 
 
@@ -39,6 +41,11 @@ def _in_float32(kernel: Kernel) -> Kernel:
         return kernel(*wide, **attributes).astype(dtype)
 
     return widened
+
+
+def _relu_grad(result: Array, grad: Array) -> Array:
+    """Masks the bits: `where` branches on every element, and a product of floats would keep NaN."""
+    return (grad.view(_INTEGERS[grad.dtype.itemsize]) * (result > 0)).view(grad.dtype)
 
 
 def _elementwise(xp: Any) -> dict[str, Kernel]:
@@ -55,7 +62,8 @@ def _elementwise(xp: Any) -> dict[str, Kernel]:
         "pow": lambda x, *, exponent: xp.power(x, exponent),
         "copy": lambda x: xp.array(x, order="C"),
         "cast": lambda x, *, dtype: x.astype(dtype),
-        "relu": lambda x: xp.maximum(x, x.dtype.type(0)),
+        "relu": lambda x: xp.maximum(x, xp.zeros((), x.dtype)),
+        "relu_grad": _relu_grad,
         "sigmoid": lambda x: 1 / (1 + xp.exp(-x)),
     }
 
@@ -113,11 +121,19 @@ def _products(xp: Any) -> dict[str, Kernel]:
         return x @ y
 
     def linear(x: Array, weight: Array, bias: Array) -> Array:
-        result = matmul(x, weight)
+        result = x.dot(weight) if x.ndim == 2 else matmul(x, weight)
         result += bias
         return result
 
-    return {"matmul": matmul, "linear": linear}
+    def linear_grad(grad: Array, x: Array, weight: Array | None = None) -> list[Array]:
+        shape = x.shape
+        if len(shape) > 2:
+            rows = math.prod(shape[:-1])
+            x, grad = x.reshape(rows, shape[-1]), grad.reshape(rows, grad.shape[-1])
+        own = [x.T.dot(grad), grad.sum(0)]
+        return own if weight is None else [grad.dot(weight.T).reshape(shape), *own]
+
+    return {"matmul": matmul, "linear": linear, "linear_grad": linear_grad}
 
 
 def _creating(xp: Any) -> dict[str, Kernel]:

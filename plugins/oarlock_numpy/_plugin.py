@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +13,20 @@ from oarlock_numpy._kernels import array_kernels
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from oarlock_hookspecs import Array, Backend
+    from oarlock_hookspecs import Array, Backend, Kernel
 
 _CANNOT_WARN = {"broadcast_to", "copy", "reshape", "slice", "split", "transpose", "where"}
+
+
+# NumPy keeps its error state in a context variable. Entering a ready context costs a tenth of `np.errstate`.
+_IGNORING_ERRORS = contextvars.Context()
+_IGNORING_ERRORS.run(np.seterr, all="ignore")
+
+
+def _quiet(kernel: Kernel) -> Kernel:
+    """Overflow and 0/0 give inf and NaN without a warning, as on every other device."""
+    # A copy, since only one thread at a time may be inside a context.
+    return lambda *arrays, **attributes: _IGNORING_ERRORS.copy().run(kernel, *arrays, **attributes)
 
 
 class NumpyBackend:
@@ -22,9 +34,8 @@ class NumpyBackend:
     device = "cpu"
 
     def __init__(self) -> None:
-        # Overflow and 0/0 give inf and NaN without a warning, as on every other device.
         self.kernels = {
-            name: kernel if name in _CANNOT_WARN else np.errstate(all="ignore")(kernel)
+            name: kernel if name in _CANNOT_WARN else _quiet(kernel)
             for name, kernel in array_kernels(np).items()
         }
 

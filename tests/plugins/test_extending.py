@@ -90,6 +90,7 @@ class BoxedBackend:
 
     def __init__(self):
         composites = {"linear", "relu", "sigmoid", "mean", "softmax", "log_softmax"}
+        composites |= {"linear_grad", "relu_grad", "cross_entropy", "cross_entropy_grad"}
         self.kernels = {
             name: self.boxed(one) for name, one in array_kernels(np).items() if name not in composites
         }

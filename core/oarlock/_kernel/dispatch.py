@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.graph import attach_gradient_node
 from oarlock._kernel.dims import Dim, Size, as_size
+from oarlock._kernel.large_ops import planned_kernel
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import Spec
@@ -17,12 +18,17 @@ from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Hashable, Mapping, Sequence
     from contextlib import AbstractContextManager
 
     from oarlock._kernel.op import Op
     from oarlock._kernel.static.program import Program
     from oarlock._kernel.tensor import Tensor
+    from oarlock_hookspecs import Kernel
+
+BUILT_IN: dict[str, Op] = {}
+
+_CALLS_KEPT = 4096
 
 # Numbers that come from `oarlock.shape` are followed through these ops, so that they can be sizes again.
 _ON_SIZES: dict[str, Callable[..., Size]] = {
@@ -45,13 +51,16 @@ def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> li
             raise TypeError(f"{op.name} takes Tensors, not {type(tensor).__name__}; use oarlock.to_tensor")
         if not tensor.stop_gradient:
             differentiable = thread.grad_enabled
-    if (convert := thread.converter) is not None:
+    convert = thread.converter
+    program = recording_program() if thread.records or process.static_mode else None
+    if (convert is not None or program is not None) and "inlined" in op.traits:
+        return decompose(op, inputs, attributes)
+    if convert is not None:
         with overriding(thread, converter=None):
             return apply(op, convert(op, inputs), attributes)
     if differentiable and op.gradient is None and op.decomposition is not None:
         return decompose(op, inputs, attributes)
 
-    program = recording_program()
     outputs = (
         _compute(op, inputs, attributes) if program is None else _record(program, op, inputs, attributes)
     )
@@ -80,36 +89,62 @@ def decompose(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -
 
 
 def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
-    specs, arrays, place = [], [], None
+    specs, arrays, place, traits = [], [], None, op.traits
     for tensor in inputs:
-        storage = tensor._storage if tensor._storage.value is None else real_storage(tensor._storage)
+        storage = tensor._storage
+        if storage.value is not None:
+            storage = real_storage(storage)
         if place is not None and storage.device != place:
             raise ValueError(f"{op.name} got tensors on {place} and {storage.device}; put them on one device")
         place = storage.device
         specs.append(storage.spec)
-        arrays.append(storage.share() if "view" in op.traits else storage.array)
-    inferred = op.infer(*specs, **attributes)
+        arrays.append(storage.share() if "view" in traits else storage.array)
 
     place = place or process.device
-    device = open_device(place)
-    kernel = device.kernels.get(op.name)
+    key: Hashable = (op, *specs, *attributes.items())
+    try:
+        call = process.tables["device", place].calls[key]
+    except KeyError:
+        call = None
+    except TypeError:  # an attribute cannot be hashed
+        call = key = None
+    kernel, inferred = call or _settle(op, specs, attributes, place, key)
     if kernel is None:
-        if op.decomposition is None:
-            raise device.missing_kernel(op.name)
         return [part._snapshot() for part in decompose(op, [one.detach() for one in inputs], attributes)]
 
-    result = (
-        kernel(*arrays, **attributes, seed=next_seed())
-        if "random" in op.traits
-        else kernel(*arrays, **attributes)
-    )
-    wrap = tensors.Tensor._wrap
-    if "data_sized" in op.traits:
-        pairs = [(inferred, result)] if isinstance(inferred, Spec) else zip(inferred, result, strict=True)
-        return [wrap(Storage(Spec(tuple(array.shape), spec.dtype), array, place)) for spec, array in pairs]
+    if "random" in traits:
+        attributes = {**attributes, "seed": next_seed()}
+    result = kernel(*arrays, **attributes) if attributes else kernel(*arrays)
     if isinstance(inferred, Spec):
-        return [wrap(Storage(inferred, result, place))]
-    return [wrap(Storage(spec, array, place)) for spec, array in zip(inferred, result, strict=True)]
+        inferred, result = [inferred], [result]
+    elif len(result) != len(inferred):
+        raise ValueError(f"the kernel for {op.name} must return {len(inferred)} arrays, not {len(result)}")
+    outputs: list[Tensor] = []
+    for spec in inferred:
+        array, output = result[len(outputs)], object.__new__(tensors.Tensor)
+        exact = Spec(tuple(array.shape), spec.dtype) if "data_sized" in traits else spec
+        output._storage = Storage(exact, array, place)
+        outputs.append(output)
+    return outputs
+
+
+def _settle(
+    op: Op, specs: Sequence[Spec], attributes: Mapping[str, Any], place: str, key: Hashable
+) -> tuple[Kernel | None, Spec | list[Spec]]:
+    """Check a call, and choose its kernel: `None` to decompose. Both are remembered under `key`."""
+    inferred = op.infer(*specs, **attributes)
+    device = open_device(place)
+    kernel = device.kernels.get(op.name)
+    if "inlined" in op.traits and device.added and op.name not in device.added:
+        kernel = None  # a plugin's kernel may be for one of its parts
+    if kernel is None and op.decomposition is None:
+        raise device.missing_kernel(op.name)
+    if key is not None and BUILT_IN.get(op.name) is op:  # another op's attributes may be mutable, or large
+        kernel = planned_kernel(op, specs, attributes, inferred, place) or kernel
+        if len(device.calls) >= _CALLS_KEPT:
+            device.calls.clear()
+        device.calls[key] = (kernel, inferred)
+    return kernel, inferred
 
 
 def _record(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
+from oarlock._kernel.dispatch import BUILT_IN as BUILT_IN
 from oarlock._kernel.dispatch import apply
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.shapes import Spec
     from oarlock._kernel.tensor import Tensor
 
-_TRAITS = frozenset({"elementwise", "view", "random", "data_sized"})
+_TRAITS = frozenset({"elementwise", "view", "random", "data_sized", "inlined"})
 
 
 def _as_traits(traits: Iterable[str]) -> frozenset[str]:
@@ -33,10 +34,12 @@ class Op:
             them for several results.
         gradient: `gradient(context, *output_grads)` returns a gradient or `None` for each input, written in
             oarlock's ops.
-        saves: Which values the gradient rule reads from its `GradientContext`.
+        saves: Which values the gradient rule reads from its `GradientContext`. "copies" are the inputs,
+            kept so that they may be edited in place before the backward pass.
         traits: `elementwise` (each result element depends on the same element of the broadcast inputs),
-            `view` (the result may share an input's memory), `random` (the kernel also gets `seed=`) and
-            `data_sized` (`infer` gives `None` for sizes that are read off the resulting array's `.shape`).
+            `view` (the result may share an input's memory), `random` (the kernel also gets `seed=`),
+            `data_sized` (`infer` gives `None` for sizes that are read off the resulting array's `.shape`) and
+            `inlined` (one op only in eager mode; Programs and `converting_inputs` see its decomposition).
         decomposition: The same computation in simpler ops, for backends without a kernel. Without a
             gradient rule, the op is differentiated through it.
     """
@@ -44,7 +47,9 @@ class Op:
     name: str
     infer: Callable[..., Spec | list[Spec]]
     gradient: Callable[..., Sequence[Tensor | None]] | None = None
-    saves: Literal["inputs", "outputs", "both", "nothing"] = attrs.field(default="inputs", kw_only=True)
+    saves: Literal["inputs", "outputs", "both", "copies", "nothing"] = attrs.field(
+        default="inputs", kw_only=True
+    )
     traits: frozenset[str] = attrs.field(default=frozenset(), converter=_as_traits, kw_only=True)
     decomposition: Callable[..., Tensor | Sequence[Tensor]] | None = attrs.field(default=None, kw_only=True)
 
@@ -59,9 +64,6 @@ class Op:
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
-
-
-BUILT_IN: dict[str, Op] = {}
 
 
 def built_in(op: Op) -> Op:

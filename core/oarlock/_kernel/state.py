@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import secrets
+import os
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -46,7 +46,7 @@ class Process:
         self.device = "cpu"
         self.default_dtype = "float32"
         self.initializers: tuple[Any, Any] = (None, None)  # for weights and biases
-        self.seed = secrets.randbits(64)
+        self.seed = int.from_bytes(os.urandom(8))
         self.seeded = False
         self.draws = 0
         self.name_counts: Counter[str] = Counter()

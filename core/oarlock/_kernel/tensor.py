@@ -61,8 +61,10 @@ class Tensor(TensorMethods):
 
     def _snapshot(self) -> Tensor:
         """The present values, without history, and unaffected by later in-place edits."""
-        storage = real_storage(self._storage)
-        return Tensor._wrap(Storage(storage.spec, storage.share(), storage.device))
+        storage = self._storage if self._storage.value is None else real_storage(self._storage)
+        snapshot = object.__new__(Tensor)
+        snapshot._storage = Storage(storage.spec, storage.share(), storage.device)
+        return snapshot
 
     # What it is
 

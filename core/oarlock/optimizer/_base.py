@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import oarlock
 from oarlock import Tensor
 from oarlock.extension import (
+    EagerPlans,
     assign_rows,
     converting_inputs,
     create_state,
@@ -26,6 +27,7 @@ from oarlock.extension import (
 )
 from oarlock.optimizer import _checkpoint
 from oarlock.optimizer._groups import Options, as_parameters, checked_options, read_groups
+from oarlock.optimizer._planning import is_pure, plan_key, pure
 from oarlock.optimizer._rate import LearningRate
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.utils import unique_name
@@ -79,6 +81,7 @@ class Optimizer(abc.ABC):
         self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
         self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
         self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._plans = EagerPlans()
         for own in (self._defaults, *self._groups.values()):
             self.slots(own)
 
@@ -110,6 +113,7 @@ class Optimizer(abc.ABC):
         depends_on(lambda: self._rate.value, self._rate.scheduler or self._rate)
         return self._rate.value
 
+    @pure
     def rate_for(self, parameter: Tensor) -> Tensor:
         """The rate of this step's update of `parameter`. As a tensor, it stays current in a plan too."""
         options = self.options_for(parameter, self._groups.get(parameter, self._defaults))
@@ -236,13 +240,33 @@ class Optimizer(abc.ABC):
             by_group.setdefault(id(options), (options, []))[1].append((parameter, grad))
             if not self._groups:
                 self._recorded[parameter] = None
-        with oarlock.no_grad(), recording_role("optimize"), converting_inputs(None):
+        with oarlock.set_grad_enabled(False), recording_role("optimize"), converting_inputs(None):
             parameters = [parameter for parameter, _ in params_grads]
             notify("oarlock_optimizer_step_pre", optimizer=self, parameters=parameters)
             for options, pairs in by_group.values():
-                for parameter, grad in options["grad_clip"](pairs) if options["grad_clip"] else pairs:
-                    self._update(parameter, grad, self.options_for(parameter, options))
+                self._update_group(options["grad_clip"](pairs) if options["grad_clip"] else pairs, options)
             notify("oarlock_optimizer_step", optimizer=self, parameters=parameters)
+
+    def _update_group(self, pairs: Iterable[tuple[Tensor, Tensor]], group: Options) -> None:
+        """In eager mode, the updates that are known to be pure run together as one compiled plan."""
+        plans = oarlock.in_dynamic_mode() and is_pure(self.update) and is_pure(self.rate_for)
+        waiting, keys, grads = [], [], []
+        for parameter, grad in pairs:
+            options = self.options_for(parameter, group)
+            if plans and (key := plan_key(parameter, grad, options)):
+                waiting.append((parameter, options))
+                keys.append(key)
+                grads.append(grad)
+            else:
+                self._update(parameter, grad, options)
+
+        def update_all(grads: Sequence[Tensor]) -> list[Tensor]:
+            for (parameter, options), grad in zip(waiting, grads, strict=True):
+                self._update(parameter, grad, options)
+            return []
+
+        if self._plans.run(tuple(keys), update_all, grads) is None:
+            update_all(grads)
 
     def _update(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
         variables = {"": parameter, **self._slots_of(parameter)}
@@ -327,8 +351,7 @@ def _factor(parameter: Tensor) -> float:
 
 
 def _with_gradients(parameters: Iterable[Tensor]) -> Pairs:
-    trainable = [one for one in parameters if not one.stop_gradient]
-    return [(one, grad) for one in trainable if (grad := one.grad) is not None]
+    return [(one, grad) for one in parameters if not one.stop_gradient and (grad := one.grad) is not None]
 
 
 def recording_into(loss: Tensor, startup_program: Program | None) -> AbstractContextManager[None]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock.extension import require_choice
 from oarlock.optimizer._base import Optimizer, Slot
+from oarlock.optimizer._planning import pure
 from oarlock.regularizer import L2Decay
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class SGD(Optimizer):
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, name, multi_precision)
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         return parameter - rate * grad
 
@@ -62,6 +64,7 @@ class Momentum(Optimizer):
     def slots(self, options: Options) -> dict[str, Slot]:
         return {"velocity": Slot()}
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         momentum: float = options["momentum"]
         velocity = state["velocity"] = state["velocity"] * momentum + grad
@@ -87,6 +90,7 @@ class Adagrad(Optimizer):
     def slots(self, options: Options) -> dict[str, Slot]:
         return {"moment": Slot(options["initial_accumulator_value"])}
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         state["moment"] = state["moment"] + grad.square()
         return parameter - rate * grad / (state["moment"].sqrt() + float(options["epsilon"]))
@@ -123,6 +127,7 @@ class RMSProp(Optimizer):
             )
         return dict.fromkeys(["mean_square", "momentum"] + ["mean_grad"] * bool(options["centered"]), Slot())
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         rho = options["rho"]
         spread = state["mean_square"] = state["mean_square"] * rho + grad.square() * (1 - rho)
@@ -175,6 +180,7 @@ class Adam(Optimizer):
         moments = dict.fromkeys(["moment1", "moment2"] + ["moment2_max"] * bool(options["amsgrad"]), Slot())
         return moments | dict.fromkeys(["beta1_pow", "beta2_pow"], Slot(1.0, scalar=True))
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         beta1, beta2 = float(options["beta1"]), float(options["beta2"])
         state["beta1_pow"], state["beta2_pow"] = state["beta1_pow"] * beta1, state["beta2_pow"] * beta2
@@ -243,6 +249,7 @@ class AdamW(Adam):
         own["learning_rate"] *= 1.0 if self._lr_ratio is None else self._lr_ratio(parameter)
         return own
 
+    @pure
     def update(self, parameter: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options) -> Tensor:
         shrunk = parameter * (1 - rate * options["shrinkage"]) if options["shrinkage"] else parameter
         return super().update(shrunk, grad, rate, state, options)

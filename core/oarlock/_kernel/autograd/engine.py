@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.autograd.events import backward_in_progress, end_backward, run_gradient_hooks
@@ -12,7 +11,8 @@ from oarlock._kernel.autograd.graph import Edge, GradientContext, edge_to
 from oarlock._kernel.autograd.row_sparse import is_row_sparse
 from oarlock._kernel.autograd.sites import record_backward_end, record_gradient_site
 from oarlock._kernel.dtypes import is_float
-from oarlock._kernel.ops.creation import full_on, ones_like
+from oarlock._kernel.ops.creation import full_on
+from oarlock._kernel.plugins.manager import implementations
 from oarlock._kernel.shapes import same_spec
 from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import recording_program
@@ -34,7 +34,8 @@ def backward(self: Tensor, grad_tensor: Tensor | None = None, retain_graph: bool
         grad_tensor: The gradient of this tensor itself; ones by default.
         retain_graph: Keep the graph for another backward.
     """
-    backward_from([self], [grad_tensor], retain_graph)
+    if not self.stop_gradient:
+        _backward([(self, grad_tensor)], retain_graph)
 
 
 def backward_from(
@@ -44,11 +45,19 @@ def backward_from(
 ) -> None:
     """One backward from several tensors, each with its own gradient; ones by default."""
     roots = [pair for pair in _with_seeds(tensors, grad_tensors) if not pair[0].stop_gradient]
-    if not roots:
-        return
+    if roots:
+        _backward(roots, retain_graph)
+
+
+def _backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bool) -> None:
     with Walk(retain_graph=retain_graph, create_graph=False) as walk:
         walk.run(roots)
-        walk.end({key: (leaf, walk.leaf_hooks(leaf, grad)) for key, (leaf, grad) in walk.leaves.items()})
+        for key, (leaf, grad) in walk.leaves.items():
+            if walk.recording:
+                walk.leaves[key] = (leaf, record_gradient_site(leaf._gradient_hooks(), leaf, grad))
+            elif leaf._hooks or implementations("oarlock_gradient"):
+                walk.leaves[key] = (leaf, run_gradient_hooks(leaf._hooks, leaf, grad))
+        walk.end(walk.leaves)
 
 
 def grad(
@@ -135,13 +144,13 @@ def _leading_to(targets: set[Hashable], roots: Iterable[Edge | None]) -> set[Gra
     return leading
 
 
-class Walk(ExitStack):
+class Walk(backward_in_progress):
     """Visits ops latest first, so that all uses of a result are summed before its op is reached."""
 
     def __init__(
         self, *, retain_graph: bool, create_graph: bool, targets: set[Hashable] | None = None
     ) -> None:
-        super().__init__()
+        self.create_graph = create_graph
         self.recording = recording_program() is not None
         self.releases = not (retain_graph or self.recording)
         self.end = record_backward_end if self.recording else end_backward
@@ -152,13 +161,18 @@ class Walk(ExitStack):
         self.sums: dict[GradientContext, list[Tensor | None]] = {}
         self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
         self.reached: dict[Hashable, Tensor] = {}  # the gradients of interior targets
-        self.enter_context(
-            overriding(
-                thread, grad_enabled=create_graph, role="backward", converter=None, origin=thread.origin
-            )
-        )
+
+    def __enter__(self) -> Self:
+        self.outside = (thread.grad_enabled, thread.role, thread.converter, thread.origin)
+        thread.grad_enabled, thread.role, thread.converter = self.create_graph, "backward", None
         if not self.recording:
-            self.enter_context(backward_in_progress())
+            super().__enter__()
+        return self
+
+    def __exit__(self, error_type: object, *exception: object) -> None:
+        if not self.recording:
+            super().__exit__(error_type)
+        thread.grad_enabled, thread.role, thread.converter, thread.origin = self.outside
 
     def run(self, roots: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         if self.targets is not None:
@@ -169,14 +183,11 @@ class Walk(ExitStack):
                 raise ValueError(
                     f"the gradient of {root.name} must be a Tensor of {root.spec}, but it is {given}"
                 )
-            self._send(edge_to(root), ones_like(root) if seed is None else seed.clone())
+            self._send(
+                edge_to(root), full_on(root._storage.device, root.spec, 1) if seed is None else seed.clone()
+            )
         while self.waiting:
             self._visit(heapq.heappop(self.waiting)[1])
-
-    def leaf_hooks(self, leaf: Tensor, grad: Tensor) -> Tensor:
-        if self.recording:
-            return record_gradient_site(leaf._gradient_hooks(), leaf, grad)
-        return run_gradient_hooks(leaf._hooks, leaf, grad)
 
     def _send(self, edge: Edge | None, grad: Tensor | None) -> None:
         if edge is None or grad is None or (self.cut and _key(edge) in self.cut):
@@ -188,19 +199,19 @@ class Walk(ExitStack):
                 self.leaves[id(edge)] = (edge, grad if earlier is None else earlier[1] + grad)
             return
         node, index = edge
-        if node._is_cut(index) or not (self._passes_through(node) or edge in (self.targets or ())):
+        if node._symbolic_outputs and node._is_cut(index):
             return
-        if node not in self.sums:
-            self.sums[node] = [None] * len(node._output_specs)
+        if not (self.leading is None or node in self.leading or edge in (self.targets or ())):
+            return
+        sums = self.sums.get(node)
+        if sums is None:
+            sums = self.sums[node] = [None] * len(node._output_specs)
             heapq.heappush(self.waiting, (-node._order, node))
-        total = self.sums[node][index]
-        self.sums[node][index] = grad if total is None else total + grad
+        total = sums[index]
+        sums[index] = grad if total is None else total + grad
 
-    def _passes_through(self, node: GradientContext) -> bool:
-        return self.leading is None or node in self.leading
-
-    def _visit(self, node: GradientContext) -> None:
-        op, sums = node._op, self.sums.pop(node)
+    def _completed(self, node: GradientContext, sums: Sequence[Tensor | None]) -> list[Tensor]:
+        """The gradients of an op's results: zeros for the unused ones, and all after their hooks."""
         if node._symbolic_outputs and (made := node._symbolic_outputs[0]._storage.value):
             thread.origin = made.origin  # an error in a gradient points to the line of its op
         device = next(total for total in sums if total is not None)._storage.device
@@ -217,7 +228,13 @@ class Walk(ExitStack):
             if self.targets and total is not None and (node, index) in self.targets:
                 self.reached[node, index] = grad
             grads.append(grad)
-        if not self._passes_through(node):
+        return grads
+
+    def _visit(self, node: GradientContext) -> None:
+        op, grads = node._op, self.sums.pop(node)
+        if len(grads) > 1 or node._hooks or self.recording or self.targets:
+            grads = [*self._completed(node, grads)]
+        if self.leading is not None and node not in self.leading:
             return
 
         if node._released:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook, describe_hook
@@ -14,7 +13,7 @@ from oarlock._kernel.state import lock, overriding, thread
 from oarlock._kernel.static.scope import real_storage
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping
+    from collections.abc import Callable, Iterable, Mapping
 
     from oarlock._kernel.tensor import Tensor
 
@@ -90,21 +89,19 @@ def register_backward_final_hook(hook: Callable[[], object]) -> HookHandle:
     return thread.final_hooks.add(hook)
 
 
-@contextmanager
-def backward_in_progress() -> Iterator[None]:
+class backward_in_progress:
     """Mark this thread as inside a backward. If the outermost fails, its final hooks are dropped."""
-    outermost = thread.backward_depth == 0
-    thread.backward_depth += 1
-    try:
-        yield
-    except BaseException:
-        if outermost:
-            thread.final_hooks = None
-        raise
-    finally:
+
+    def __enter__(self) -> Self:
+        thread.backward_depth += 1
+        return self
+
+    def __exit__(self, error_type: object, *exception: object) -> None:
         thread.backward_depth -= 1
-        if outermost:
+        if not thread.backward_depth:
             thread.updated_leaves = None
+            if error_type is not None:
+                thread.final_hooks = None
 
 
 def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
@@ -112,15 +109,30 @@ def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
     if thread.updated_leaves is None:
         thread.updated_leaves = {}
     updated = thread.updated_leaves
-    with overriding(thread, grad_enabled=False), lock:  # other threads may be adding to the same leaves
+    with lock:  # other threads may be adding to the same leaves
         for key, (leaf, grad) in gradients.items():
             earlier = gradient_to_add_to(leaf)
-            fresh = earlier is None or earlier._storage.value is not None
-            set_grad(leaf, grad._snapshot() if earlier is None or fresh else earlier + grad)
+            if earlier is None or earlier._storage.value is not None:
+                set_grad(leaf, grad._snapshot())
+            else:
+                with overriding(thread, grad_enabled=False):
+                    set_grad(leaf, earlier + grad)
             updated[key] = leaf
     if thread.backward_depth > 1:
         return
+    if has_end_hooks(updated.values()):
+        _run_end_hooks(updated)
+    thread.updated_leaves = None
 
+
+def has_end_hooks(leaves: Iterable[Tensor]) -> bool:
+    """Whether any reduce or final hook waits for a backward that reaches `leaves`."""
+    if thread.final_hooks or implementations("oarlock_reduce") or implementations("oarlock_backward_final"):
+        return True
+    return any(leaf._reduce_hooks for leaf in leaves)
+
+
+def _run_end_hooks(updated: Mapping[int, Tensor]) -> None:
     with overriding(thread, grad_enabled=True):
         reduced = 0
         while reduced < len(updated):  # a backward inside a hook may reach more leaves
@@ -134,4 +146,3 @@ def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         for hook in final_hooks or ():
             call_hook("backward-final", hook)
         notify("oarlock_backward_final", leaves=tuple(updated.values()))
-    thread.updated_leaves = None

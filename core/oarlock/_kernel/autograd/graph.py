@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.hooks import HookList
-from oarlock._kernel.dtypes import is_float
-from oarlock._kernel.state import stamps
+from oarlock._kernel.dtypes import float32, is_float
+from oarlock._kernel.state import stamps, thread
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -28,24 +28,34 @@ class GradientContext:
     _hooks: dict[int, HookList] | None = None  # by result; they outlive the tensor they were put on
     _unused: frozenset[int] = frozenset()  # the results whose gradient, in this backward, is only zeros
     _symbolic_outputs: Sequence[Tensor] = ()
-    _saved_inputs: Sequence[tuple[Storage, int]] = ()
-    _saved_outputs: Sequence[tuple[Storage, int]] = ()
 
     def __init__(
         self, op: Op, attributes: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         self.attributes = attributes
-        self.input_specs: list[Spec] = [tensor._storage.spec for tensor in inputs]
-        self._output_specs = [tensor._storage.spec for tensor in outputs]
         self._op = op
         self._order = next(stamps)
-        self._edges: Sequence[Edge | None] = [edge_to(tensor) for tensor in inputs]
-        if outputs and outputs[0]._storage.value is not None:
-            self._symbolic_outputs = outputs
-        if op.saves in ("inputs", "both"):
-            self._saved_inputs = [(tensor._storage, tensor._storage.version) for tensor in inputs]
-        if op.saves in ("outputs", "both"):
-            self._saved_outputs = [(tensor._storage, tensor._storage.version) for tensor in outputs]
+        self.input_specs: list[Spec] = []
+        self._output_specs: list[Spec] = []
+        self._edges: list[Edge | None] = []
+        self._saved_inputs: list[tuple[Storage, int]] = []
+        self._saved_outputs: list[tuple[Storage, int]] = []
+        saves = op.saves
+        for tensor in inputs:
+            storage = tensor._storage
+            if saves == "copies" and storage.value is None:
+                storage = tensor._snapshot()._storage
+            self.input_specs.append(storage.spec)
+            self._edges.append(None if tensor.stop_gradient else tensor._origin or tensor)
+            if saves in ("inputs", "both", "copies"):
+                self._saved_inputs.append((storage, storage.version))
+        for tensor in outputs:
+            storage = tensor._storage
+            self._output_specs.append(storage.spec)
+            if storage.value is not None:
+                self._symbolic_outputs = outputs
+            if saves in ("outputs", "both"):
+                self._saved_outputs.append((storage, storage.version))
 
     def needs(self, index: int) -> bool:
         """Whether anything waits for the gradient of this input."""
@@ -75,8 +85,11 @@ class GradientContext:
                 f"the gradient of {self._op.name} needs its {what} {index} ({storage.spec}), which has been "
                 f"edited in place since; {remedy}"
             )
-        if isinstance(edge, tensors.Tensor) and edge._storage is storage:
-            return edge
+        if isinstance(edge, tensors.Tensor):
+            if edge._storage is storage:
+                return edge
+            if self._op.saves == "copies" and thread.grad_enabled:  # a second derivative must reach the leaf
+                edge = edge.clone()._origin
         tensor = tensors.Tensor._wrap(storage)
         if isinstance(edge, tuple):
             tensor._origin, tensor.stop_gradient = edge, False
@@ -99,11 +112,12 @@ class GradientContext:
 
     def _release(self) -> None:
         self._released = True
-        self._edges = self._saved_inputs = self._saved_outputs = ()
+        self._edges, self._saved_inputs, self._saved_outputs = [], [], []
         self.attributes = {}
         # A hook that refers to its own tensor would otherwise keep both alive.
-        for hooks in (self._hooks or {}).values():
-            hooks.hooks.clear()
+        if self._hooks:
+            for hooks in self._hooks.values():
+                hooks.hooks.clear()
 
 
 def edge_to(tensor: Tensor) -> Edge | None:
@@ -117,5 +131,6 @@ def attach_gradient_node(
     """Make the floating-point `outputs` of an op lead back to its `inputs`."""
     node = GradientContext(op, attributes, inputs, outputs)
     for index, output in enumerate(outputs):
-        if is_float(output._storage.spec.dtype):
+        dtype = output._storage.spec.dtype
+        if dtype is float32 or is_float(dtype):
             output._origin, output.stop_gradient = (node, index), False

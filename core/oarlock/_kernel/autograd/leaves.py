@@ -55,8 +55,7 @@ def gradient_to_add_to(leaf: Tensor) -> Tensor | None:
     live = thread.live_gradients
     if live and id(leaf) in live:
         return live[id(leaf)]
-    traced = _traced(leaf)
-    if traced is None:
+    if thread.trace is None or (traced := _traced(leaf)) is None:
         return leaf._grad
     if traced.state == "untouched":
         depends_on(lambda: form_of(leaf._grad))
@@ -76,8 +75,7 @@ def gradient_to_add_to(leaf: Tensor) -> Tensor | None:
 
 def get_grad(leaf: Tensor) -> Tensor | None:
     grad = gradient_to_add_to(leaf)
-    live = thread.live_gradients
-    if grad is not None or (live and id(leaf) in live):
+    if grad is not None or id(leaf) in (thread.live_gradients or ()):
         return grad
     traced = _traced(leaf)
     if traced is None:
@@ -98,7 +96,7 @@ def set_grad(leaf: Tensor, grad: Tensor | None, zeroed: Form | None = None) -> N
     live = thread.live_gradients
     if live and id(leaf) in live:
         live[id(leaf)] = grad if zeroed is None else _zeros(leaf, zeroed)
-    elif (traced := _traced(leaf)) is not None:
+    elif thread.trace is not None and (traced := _traced(leaf)) is not None:
         traced.state, traced.grad, traced.zeroed = "known", grad, zeroed
     else:
         leaf._grad, leaf._zeroed = grad, zeroed
@@ -106,7 +104,7 @@ def set_grad(leaf: Tensor, grad: Tensor | None, zeroed: Form | None = None) -> N
 
 def clear_grad(self: Tensor, set_to_zero: bool = True) -> None:
     """Leave zeros in `.grad`, or `None`."""
-    traced = _traced(self)
+    traced = None if thread.trace is None else _traced(self)
     if traced is not None and set_to_zero and traced.state != "known":
         traced.state = "cleared"
         return

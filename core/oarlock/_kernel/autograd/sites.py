@@ -13,6 +13,7 @@ import attrs
 
 from oarlock._kernel.autograd.events import (
     end_backward,
+    has_end_hooks,
     register_backward_final_hook,
     retaining_link,
     run_gradient_hooks,
@@ -116,13 +117,7 @@ class _EndSite:
     final_hooks: HookList  # those that a traced function registers before this backward
 
     def has_hooks(self) -> bool:
-        return bool(
-            thread.final_hooks
-            or self.final_hooks
-            or implementations("oarlock_reduce")
-            or implementations("oarlock_backward_final")
-            or any(leaf._reduce_hooks for leaf in self.leaves)
-        )
+        return bool(self.final_hooks) or has_end_hooks(self.leaves)
 
     def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         for hook in self.final_hooks:

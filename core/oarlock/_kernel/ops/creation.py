@@ -50,8 +50,12 @@ def to_tensor(
             dtype = array.dtype
         elif dtype is None and not is_float(array.dtype):
             dtype = bool_ if array.dtype == bool_ else int64
-        storage = storage_from_numpy(array.astype(as_dtype(dtype), copy=False), device_name(place))
-        storage.literal_of = program._id if program else None
+        spec, device = Spec(array.shape, as_dtype(dtype)), device_name(place)
+        storage = Storage(
+            spec, open_device(device).backend.from_numpy(array.astype(spec.dtype, copy=False)), device
+        )
+        if program is not None:
+            storage.literal_of = program._id
         tensor = tensors.Tensor._wrap(storage)
     tensor.stop_gradient = stop_gradient
     return tensor

@@ -20,7 +20,7 @@ from oarlock._kernel.dtypes import (
     promote,
     promote_with_number,
 )
-from oarlock._kernel.op import Op, built_in
+from oarlock._kernel.op import BUILT_IN, Op, built_in
 from oarlock._kernel.ops.creation import full_on, to_tensor
 from oarlock._kernel.shapes import Shape, Spec, broadcast_shapes
 from oarlock._kernel.state import overriding, thread
@@ -70,7 +70,9 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
     if wide == shape:
         return grad
     if added := len(wide) - len(shape):
-        grad = grad.sum(axis=range(added))
+        grad = BUILT_IN["sum"](grad, axes=tuple(range(added)), keepdim=False)
+    if 1 not in shape:
+        return grad
     stretched = [axis for axis, size in enumerate(shape) if size == 1 and wide[added + axis] != 1]
     return grad.sum(axis=stretched, keepdim=True) if stretched else grad
 
@@ -119,6 +121,15 @@ def define(name: str, infer: Callable[..., Spec], *partials: Partial, **options:
         ]
 
     return built_in(Op(name, infer, gradient if partials else None, traits={"elementwise"}, **options))
+
+
+def gradient_op(name: str, parts: Callable[..., Tensor]) -> Op:
+    """A gradient rule as one eager op, which `parts(saved, grad, **attributes)` computes."""
+
+    def infer(saved: Spec, grad: Spec, **attributes: object) -> Spec:
+        return Spec(broadcast_shapes(saved.shape, grad.shape), grad.dtype)
+
+    return built_in(Op(name, infer, traits={"inlined"}, decomposition=parts))
 
 
 def _passed_on(context: GradientContext, grad: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock._kernel.arguments import named
+from oarlock._kernel.dispatch import apply
 from oarlock._kernel.op import Op, built_in
 from oarlock._kernel.ops.elementwise import operands, unbroadcast
 from oarlock._kernel.ops.movement import flatten, squeeze, unsqueeze
@@ -33,28 +34,55 @@ def _affine(x: Spec, weight: Spec, bias: Spec) -> Spec:
     return _product(x, weight)
 
 
+def _times(x: Tensor, y: Tensor, flip_x: bool, flip_y: bool) -> Tensor:
+    return apply(MATMUL, operands(x, y), {"transpose_x": flip_x, "transpose_y": flip_y})[0]
+
+
 def _matmul_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
-    flip_x, flip_y = (context.attributes.get(name, False) for name in ("transpose_x", "transpose_y"))
-    x_shape, y_shape = (spec.shape for spec in context.input_specs[:2])
+    attributes, specs = context.attributes, context.input_specs
+    flip_x, flip_y = attributes.get("transpose_x", False), attributes.get("transpose_y", False)
+    x_shape, y_shape = specs[0].shape, specs[1].shape
     grad_x = grad_y = None
     if context.needs(0):
         y = context.input(1)
-        grad_x = matmul(y, grad, flip_y, True) if flip_x else matmul(grad, y, False, not flip_y)
+        grad_x = _times(y, grad, flip_y, True) if flip_x else _times(grad, y, False, not flip_y)
         grad_x = unbroadcast(grad_x, x_shape)
     if context.needs(1):
         x = context.input(0)
         if len(y_shape) == 2 < len(x_shape) and not flip_x:
             x, grad = flatten(x, 0, -2), flatten(grad, 0, -2)  # one product, where a batch would be summed
-        grad_y = matmul(grad, x, True, flip_x) if flip_y else matmul(x, grad, not flip_x, False)
+        grad_y = _times(grad, x, True, flip_x) if flip_y else _times(x, grad, not flip_x, False)
         grad_y = unbroadcast(grad_y, y_shape)
     return [grad_x, grad_y]
 
 
 def _linear_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+    dtype = context.input_specs[0].dtype
+    if context.needs(1) and context.needs(2) and grad._storage.spec.dtype is dtype and dtype.itemsize > 2:
+        if context.needs(0):
+            return [*apply(LINEAR_GRAD, (grad, context.input(0), context.input(1)), {})]
+        return [None, *apply(LINEAR_GRAD, (grad, context.input(0)), {})]
     grad_bias = unbroadcast(grad, context.input_specs[2].shape) if context.needs(2) else None
     return [*_matmul_gradient(context, grad), grad_bias]
 
 
+def _linear_gradients(grad: Spec, x: Spec, *weight: Spec) -> list[Spec]:
+    outputs = grad.shape[-1]
+    return [*[x] * len(weight), Spec((x.shape[-1], outputs), x.dtype), Spec((outputs,), x.dtype)]
+
+
+def _linear_gradient_parts(grad: Tensor, x: Tensor, *weight: Tensor) -> list[Tensor]:
+    grad_bias = unbroadcast(grad, grad.spec.shape[-1:])
+    grad_x = [_times(grad, one, False, True) for one in weight]
+    if x.ndim > 2:
+        x, grad = flatten(x, 0, -2), flatten(grad, 0, -2)
+    return [*grad_x, _times(x, grad, True, False), grad_bias]
+
+
+LINEAR_GRAD = built_in(
+    Op("linear_grad", _linear_gradients, traits={"inlined"}, decomposition=_linear_gradient_parts)
+)
+"""The gradients of the input, if the weight is given, and of the weight and the bias."""
 MATMUL = built_in(Op("matmul", _product, _matmul_gradient))
 LINEAR = built_in(
     Op("linear", _affine, _linear_gradient, decomposition=lambda x, weight, bias: matmul(x, weight) + bias)

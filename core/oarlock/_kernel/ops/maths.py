@@ -17,6 +17,7 @@ from oarlock._kernel.ops.elementwise import (
     cast,
     define,
     floating,
+    gradient_op,
     maximum,
     operands,
     square,
@@ -78,10 +79,11 @@ SIGMOID = define(
     saves="outputs",
     decomposition=lambda x: 1 / (1 + exp(-x)),
 )
+RELU_GRAD = gradient_op("relu_grad", lambda result, grad: where(result > 0, grad, 0))
 RELU = define(
     "relu",
     floating,
-    lambda c, g: where(c.output() > 0, g, 0),
+    lambda c, g: RELU_GRAD(c.output(), g),
     saves="outputs",
     decomposition=lambda x: maximum(x, 0),
 )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from oarlock._kernel.autograd.row_sparse import RowSparseTensor
 from oarlock._kernel.op import Op, built_in
-from oarlock._kernel.ops.elementwise import define, floating, square, unbroadcast, where
+from oarlock._kernel.ops.elementwise import define, floating, gradient_op, square, unbroadcast, where
 from oarlock._kernel.ops.gathering import GATHER
 from oarlock._kernel.ops.linalg import MATMUL
 from oarlock._kernel.ops.maths import erf, exp, sqrt
@@ -24,12 +24,14 @@ def _normal_below(x: Tensor) -> Tensor:
     return erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
-def _gelu_gradient(context: GradientContext, grad: Tensor) -> Tensor:
-    x = context.input(0)
+def _gelu_gradient_parts(x: Tensor, grad: Tensor) -> Tensor:
     return grad * (_normal_below(x) + x * exp(square(x) * -0.5) * math.sqrt(0.5 / math.pi))
 
 
-GELU = define("gelu", floating, _gelu_gradient, decomposition=lambda x: x * _normal_below(x))
+GELU_GRAD = gradient_op("gelu_grad", _gelu_gradient_parts)
+GELU = define(
+    "gelu", floating, lambda c, g: GELU_GRAD(c.input(0), g), decomposition=lambda x: x * _normal_below(x)
+)
 
 
 def _layer_normed(x: Spec, weight: Spec, bias: Spec, *, epsilon: float) -> Spec:
@@ -49,19 +51,30 @@ def _layer_norm_parts(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float
     return _standardised(x, range(-weight.ndim, 0), epsilon)[0] * weight + bias
 
 
-def _layer_norm_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
-    shape = context.input_specs[1].shape
-    axes = range(-len(shape), 0)
-    standard, scale = _standardised(context.input(0), axes, context.attributes["epsilon"])
-    scaled = grad * context.input(1)
+def _layer_norm_gradient_parts(x: Tensor, weight: Tensor, grad: Tensor, *, epsilon: float) -> list[Tensor]:
+    shape, axes = weight.spec.shape, range(-weight.ndim, 0)
+    standard, scale = _standardised(x, axes, epsilon)
+    scaled = grad * weight
     along = (scaled * standard).mean(axes, keepdim=True)
     return [
         (scaled - scaled.mean(axes, keepdim=True) - standard * along) * scale,
-        unbroadcast(grad * standard, shape) if context.needs(1) else None,
-        unbroadcast(grad, shape) if context.needs(2) else None,
+        unbroadcast(grad * standard, shape),
+        unbroadcast(grad, shape),
     ]
 
 
+def _layer_norm_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
+    return LAYER_NORM_GRAD.apply(context.input(0), context.input(1), grad, **context.attributes)
+
+
+LAYER_NORM_GRAD = built_in(
+    Op(
+        "layer_norm_grad",
+        lambda x, weight, grad, *, epsilon: [x, weight, weight],
+        traits={"inlined"},
+        decomposition=_layer_norm_gradient_parts,
+    )
+)
 LAYER_NORM = built_in(Op("layer_norm", _layer_normed, _layer_norm_gradient, decomposition=_layer_norm_parts))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from oarlock._kernel.arguments import named
 from oarlock._kernel.dtypes import DTypeLike, int64, is_float
 from oarlock._kernel.op import Op, built_in
-from oarlock._kernel.ops.elementwise import cast, where
+from oarlock._kernel.ops.elementwise import cast, gradient_op, where
 from oarlock._kernel.ops.maths import exp, log
 from oarlock._kernel.ops.movement import RESHAPE
 from oarlock._kernel.ops.slicing import flip
@@ -67,13 +67,20 @@ def _max_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
     return [where(largest, _with_kept_axes(context, grad) / ties, 0)]
 
 
+def _softmax_gradient_parts(result: Tensor, grad: Tensor, *, axis: int) -> Tensor:
+    return result * (grad - sum(grad * result, axis, keepdim=True))
+
+
+def _log_softmax_gradient_parts(result: Tensor, grad: Tensor, *, axis: int) -> Tensor:
+    return grad - exp(result) * sum(grad, axis, keepdim=True)
+
+
 def _softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
-    result = context.output()
-    return [result * (grad - sum(grad * result, context.attributes["axis"], keepdim=True))]
+    return [SOFTMAX_GRAD(context.output(), grad, **context.attributes)]
 
 
 def _log_softmax_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
-    return [grad - exp(context.output()) * sum(grad, context.attributes["axis"], keepdim=True)]
+    return [LOG_SOFTMAX_GRAD(context.output(), grad, **context.attributes)]
 
 
 def _accumulated(x: Spec, *, axis: int) -> Spec:
@@ -126,6 +133,8 @@ SOFTMAX = built_in(
 LOG_SOFTMAX = built_in(
     Op("log_softmax", _normalised, _log_softmax_gradient, saves="outputs", decomposition=_log_softmax_parts)
 )
+SOFTMAX_GRAD = gradient_op("softmax_grad", _softmax_gradient_parts)
+LOG_SOFTMAX_GRAD = gradient_op("log_softmax_grad", _log_softmax_gradient_parts)
 
 
 @named

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from oarlock._kernel.op import BUILT_IN, Op
-from oarlock._kernel.ops import neural, windows  # noqa: F401  # only ever found by name
+from oarlock._kernel.ops import losses, neural, windows  # noqa: F401  # only ever found by name
 from oarlock._kernel.plugins.manager import table
 from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -12,6 +12,9 @@ from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
 from oarlock._kernel.state import process
 
 if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from oarlock._kernel.shapes import Spec
     from oarlock_hookspecs import Backend, Kernel, PlanCompiler
 
 
@@ -22,6 +25,14 @@ class Device:
         self.backend = backend
         added = merge_offers("oarlock_kernels", "kernel", backend=backend)
         self.kernels: dict[str, Kernel] = {**backend.kernels, **added}
+        self.added = frozenset(added)
+        # What eager ops have settled: each call's kernel and result specs, and the plans of large ones.
+        self.calls: dict[Hashable, tuple[Kernel | None, Spec | list[Spec]]] = {}
+        self.plans: dict[Hashable, Any] = {}
+
+    def forget_calls(self) -> None:
+        self.calls.clear()
+        self.plans.clear()
 
     @functools.cached_property
     def compiler(self) -> PlanCompiler | None:

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import attrs
@@ -55,7 +54,7 @@ def load_installed_plugins(manager: pluggy.PluginManager) -> list[PluginRecord]:
 
 def _changed_at(folder: str) -> int | None:
     try:
-        return Path(folder).stat().st_mtime_ns
+        return os.stat(folder).st_mtime_ns  # noqa: PTH116  # pathlib is slow to import
     except OSError:
         return None
 

@@ -113,14 +113,15 @@ def table(key: Hashable, build: Callable[[], Table]) -> Table:
 
 def implementations(hook: str) -> tuple[pluggy.HookImpl, ...]:
     """The implementations of `hook` in registration order, honouring `tryfirst` and `trylast`."""
+    known: tuple[pluggy.HookImpl, ...] | None = process.tables.get(hook)
+    return table(hook, lambda: _in_order(hook)) if known is None else known
 
-    def build() -> tuple[pluggy.HookImpl, ...]:
-        manager = get_plugin_manager()
-        position = {name: index for index, (name, _) in enumerate(manager.list_name_plugin())}
-        found = getattr(manager.hook, hook).get_hookimpls()
-        return tuple(sorted(found, key=lambda one: (one.trylast - one.tryfirst, position[one.plugin_name])))
 
-    return table(hook, build)
+def _in_order(hook: str) -> tuple[pluggy.HookImpl, ...]:
+    manager = get_plugin_manager()
+    position = {name: index for index, (name, _) in enumerate(manager.list_name_plugin())}
+    found = getattr(manager.hook, hook).get_hookimpls()
+    return tuple(sorted(found, key=lambda one: (one.trylast - one.tryfirst, position[one.plugin_name])))
 
 
 def call_one(implementation: pluggy.HookImpl, **arguments: object) -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import os
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -69,7 +69,7 @@ class Node:
 
 @functools.lru_cache
 def _file_name(path: str) -> str:
-    return Path(path).name
+    return os.path.basename(path)  # noqa: PTH119  # pathlib is slow to import
 
 
 def user_line() -> str:

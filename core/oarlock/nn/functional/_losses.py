@@ -12,7 +12,8 @@ from oarlock.nn.functional._activations import log_one_plus_exp, log_softmax, re
 from oarlock.nn.functional._basic import label_smooth
 from oarlock.nn.functional._normalisation import cosine_similarity
 
-_ONE_HOT, _GATHER = map(find_op, ("one_hot", "gather"))
+_ONE_HOT, _GATHER, _CROSS_ENTROPY = map(find_op, ("one_hot", "gather", "cross_entropy"))
+_WIDE_FLOATS = (oarlock.float32, oarlock.float64)
 
 
 def _alike(first: Sequence[Size], second: Sequence[Size]) -> bool:
@@ -174,6 +175,8 @@ def _classes(input: Tensor, label: Tensor) -> Tensor:
         raise TypeError(
             f"label must be a Tensor of integer classes, not {given}; for probabilities set soft_label"
         )
+    if label.spec == (input.spec.shape[:-1], oarlock.int64):
+        return label
     has_column = label.ndim == input.ndim and label.spec.shape[-1] == 1
     classes = (label.squeeze(-1) if has_column else label).astype("int64")
     if not _alike(classes.shape, input.shape[:-1]):
@@ -201,6 +204,17 @@ def _picked(
         counted, (shares.astype(losses.dtype) * _class_weights(weight, log_probabilities)).sum(-1), 0
     )
     return where(counted, losses, 0) * weights, weights
+
+
+def _shared(
+    log_probabilities: Tensor, label: Tensor, weight: Tensor | None, smoothing: float
+) -> tuple[Tensor, Tensor | None]:
+    """`_picked`, for labels that are probabilities."""
+    shares = _same_shape(log_probabilities, label)
+    shares = label_smooth(shares, epsilon=smoothing) if smoothing else shares
+    losses = -(log_probabilities * shares).sum(-1)
+    weights = None if weight is None else (shares * _class_weights(weight, shares)).sum(-1)
+    return losses if weights is None else losses * weights, weights
 
 
 def _class_weights(weight: Tensor, input: Tensor) -> Tensor:
@@ -259,18 +273,21 @@ def cross_entropy(
     keeps_axis = getattr(label, "ndim", None) == input.ndim
     if axis not in (-1, input.ndim - 1):
         input, label = input.moveaxis(axis, -1), label.moveaxis(axis, -1) if keeps_axis else label
-    log_probabilities = log_softmax(input) if use_softmax else where(input == 0, 1e-37, input).log()
-
-    if soft_label or (label_smoothing and keeps_axis and label.is_floating_point()):
-        if ignore_index != -100:
-            raise ValueError("ignore_index needs integer labels; leave it out, or do not set soft_label")
-        shares = _same_shape(input, label)
-        shares = label_smooth(shares, epsilon=label_smoothing) if label_smoothing else shares
-        losses = -(log_probabilities * shares).sum(-1)
-        weights = None if weight is None else (shares * _class_weights(weight, shares)).sum(-1)
-        losses = losses if weights is None else losses * weights
+    plain = use_softmax and weight is None and not soft_label and not label_smoothing
+    if plain and isinstance(input, Tensor) and input.ndim and input.dtype in _WIDE_FLOATS:
+        classes, mean = _classes(input, label), reduction == "mean" and ignore_index < 0
+        losses = _CROSS_ENTROPY(input, classes, ignore_index=ignore_index, mean=mean)
+        if mean:
+            return losses
+        weights = (classes != ignore_index).astype(losses.dtype) if reduction == "mean" else None
     else:
-        losses, weights = _picked(log_probabilities, label, weight, ignore_index, label_smoothing)
+        log_probabilities = log_softmax(input) if use_softmax else where(input == 0, 1e-37, input).log()
+        if soft_label or (label_smoothing and keeps_axis and label.is_floating_point()):
+            if ignore_index != -100:
+                raise ValueError("ignore_index needs integer labels; leave it out, or do not set soft_label")
+            losses, weights = _shared(log_probabilities, label, weight, label_smoothing)
+        else:
+            losses, weights = _picked(log_probabilities, label, weight, ignore_index, label_smoothing)
     if reduction == "mean" and weights is not None and (weight is not None or ignore_index >= 0):
         return _weighted_mean(losses, weights)
     if reduction == "none" and (keeps_axis or label_smoothing):

@@ -1,0 +1,43 @@
+"""Which eager updates may be recorded once and then run as a plan, and what such a plan depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from oarlock import Parameter
+from oarlock.extension import is_row_sparse, is_symbolic, storage_of
+from oarlock.regularizer import L1Decay, L2Decay
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from oarlock import Tensor
+    from oarlock.optimizer._groups import Options
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_PURE: set[object] = set()
+_IMMUTABLE = frozenset({float, int, bool, type(None)})
+
+
+def pure(method: Method) -> Method:
+    """Mark a method whose ops follow from its arguments alone. One that overrides it is not marked."""
+    _PURE.add(method)
+    return method
+
+
+def is_pure(bound_method: object) -> bool:
+    return getattr(bound_method, "__func__", None) in _PURE
+
+
+def plan_key(parameter: Tensor, grad: Tensor, options: Options) -> Hashable:
+    """All that decides the ops of one parameter's update, or `None` if that may change unseen."""
+    if type(parameter) is not Parameter or is_symbolic(parameter) or is_row_sparse(grad):
+        return None
+    storage, decay = storage_of(parameter), options["weight_decay"]
+    coefficient = decay.coeff if type(decay) in (L1Decay, L2Decay) else decay
+    settings = {**options, "weight_decay": coefficient, "grad_clip": None}.values()  # clipping is over by now
+    if grad.spec != storage.spec or not _IMMUTABLE.issuperset(map(type, settings)):
+        return None
+    return storage, type(decay), *settings

@@ -14,7 +14,7 @@ from oarlock_native import _machine
 from oarlock_native._expressions import F32, I32, I64, POINTER, Expr, Pointer, constant
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
     from contextlib import AbstractContextManager
 
     from oarlock_native._machine import Target
@@ -72,6 +72,11 @@ class FunctionBuilder:
             slots = self.code.alloca(element, count)
         slots.type, slots.align = POINTER, 64
         return Pointer(self.code, slots, element)
+
+    def after(self, vectors: Sequence[Expr], number: Expr) -> Expr:
+        """`number`, once `vectors` are computed. LLVM would otherwise load early, and run out of registers."""
+        register = "v" if self.target.has("avx") else "w" if self.target.has("neon") else None
+        return number if register is None else number.opaque([(register, vector) for vector in vectors])
 
     def when(self, condition: Expr) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.code.if_then(condition.value)

@@ -31,9 +31,16 @@ def call(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -
     return Expr(code, code.call(function, arguments))
 
 
-def _opaque(code: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The same scalar, in a register. LLVM cannot see through it, and so keeps the instructions around it."""
-    result = code.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+def _opaque(code: ir.IRBuilder, value: ir.Value, needs: Sequence[tuple[str, Expr]] = ()) -> ir.Value:
+    """The same scalar, in a register. LLVM cannot see through it, and so keeps the instructions around it.
+
+    It seems to read `needs` as well, each in the named kind of register.
+    """
+    arguments = [value, *(one.value for _, one in needs)]
+    signature = ir.FunctionType(value.type, [argument.type for argument in arguments])
+    result = code.asm(
+        signature, "", ",".join(["=r,0", *(kind for kind, _ in needs)]), arguments, side_effect=False
+    )
     result.attributes.add("readnone")
     return result
 
@@ -182,8 +189,8 @@ class Expr:
         """The bits turned to the right."""
         return self.intrinsic("fshr", self, places % self.element.width)
 
-    def opaque(self) -> Expr:
-        return self.derive(_opaque(self.code, self.value))
+    def opaque(self, needs: Sequence[tuple[str, Expr]] = ()) -> Expr:
+        return self.derive(_opaque(self.code, self.value, needs))
 
     def reinterpret(self, element: ir.Type) -> Expr:
         """The same bits as another type of the same width."""

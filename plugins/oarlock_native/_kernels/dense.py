@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Literal
 
 from oarlock_native._builder import KernelBuilder, kernel
 from oarlock_native._expressions import I8, I64, first_lanes
-from oarlock_native._kernels.panels import PANEL_VECTORS
+from oarlock_native._kernels.panels import LINES_AHEAD, PANEL_VECTORS
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from oarlock_native._expressions import Expr, Pointer
 
-BLOCK_FLOATS = 3 << 14  # the most of the right operand that a thread packs into its scratch memory
+DEEPEST_BLOCK = 320  # a tile's rows of the left operand then stay in the first-level cache
+BLOCK_FLOATS = 5 << 13  # and a block of the right one in the second, at the start of the scratch memory
+_TALLEST_TILE, _TILES_COPIED = 8, 5
 
 LeftForm = Literal["rows", "flipped", "indexed"]
 """Stored `[rows, depth]`, stored `[depth, rows]`, or at `row_offsets[row] + level_offsets[level]`."""
@@ -48,25 +50,27 @@ def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, form: Left
             levels = (depth - front).at_most(block)
             k.delegate("packer", stack, front, levels, first, end)
             right = (k.buffer("packed") + (first_panel * panel_step + front * width)).unless(packs, k.scratch)
-            # While this block is multiplied, the tiles fetch the next one between them.
-            coming = right + (front + block < depth).choose(
-                block * width, own_panels * panel_step - front * width
+            # While this block is multiplied, the tiles fetch the next one between them. Where there is
+            # none they fetch this one, since asking for memory that is not mapped is very slow.
+            onward = (first_panel + own_panels * 2 <= panels).choose(
+                own_panels * panel_step - front * width, 0
             )
+            coming = right + packs.choose(0, (front + block < depth).choose(block * width, onward))
             turn = k.variable(k.number(0))
             with k.loop(top, bottom, tile_rows) as row:
                 # At the edges, a tile repeats its last row or panel.
                 tile_row = [(row + n).at_most(bottom - 1) for n in range(tile_rows)]
-                lines, offset_of = _lines(k, form, left, tile_row, front, levels)
+                lines, offset_of = _lines(k, form, left, tile_row, front, levels, turn.get())
                 with k.loop(0, own_panels, tile_panels) as panel:
                     chosen = [(panel + n).at_most(own_panels - 1) for n in range(tile_panels)]
                     parts = [(one, vector * k.lanes) for one in chosen for vector in range(PANEL_VECTORS)]
-                    ahead = (coming + (panel + turn.get() % tile_panels) * panel_step).of(I8)
+                    ahead = (
+                        coming + (panel + turn.get() % tile_panels).at_most(own_panels - 1) * panel_step
+                    ).of(I8)
                     ahead += turn.get() // tile_panels * levels * k.size("pace")
                     _tile(
                         k,
-                        lambda level: [
-                            (line + offset).load() for offset in [offset_of(level)] for line in lines
-                        ],
+                        (lines, offset_of),
                         [right + (one * panel_step + offset) for one, offset in parts],
                         [result + one * columns for one in tile_row],
                         [first + one * width + offset for one, offset in parts],
@@ -74,11 +78,12 @@ def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, form: Left
                         ahead if tile_rows > 3 else None,
                     )
                 turn.set(turn.get() + 1)
-        k.delegate("epilogue", stack * rows + top, stack * rows + bottom, first, end)
+                with k.when(front + block >= depth):
+                    k.delegate("epilogue", stack * rows + row, stack * rows + tile_row[-1] + 1, first, end)
 
 
 def _lines(
-    k: KernelBuilder, form: LeftForm, left: Pointer, rows: list[Expr], front: Expr, levels: Expr
+    k: KernelBuilder, form: LeftForm, left: Pointer, rows: list[Expr], front: Expr, levels: Expr, turn: Expr
 ) -> tuple[list[Pointer], Callable[[Expr], Expr]]:
     """Where each of a tile's rows starts in this block, and how far from there a level is."""
     if form == "rows":
@@ -88,17 +93,25 @@ def _lines(
         return [left + (row_offsets + row).load() for row in rows], lambda level: (
             level_offsets + level
         ).load()
-    # Read in place, far-apart levels would evict one another.
-    padded, stride, copy = 1 << (len(rows) - 1).bit_length(), k.size("rows"), k.scratch + BLOCK_FLOATS
-    present = first_lanes(rows[-1] - rows[0] + 1, padded)
-    with k.loop(0, levels) as level:
-        (copy + level * padded).store((left + ((front + level) * stride + rows[0])).load_where(present))
-    return [copy + (row - rows[0]) for row in rows], lambda level: level * padded
+    # Read in place, far-apart levels would evict one another. Some tiles are copied at once, to share lines.
+    stride, copy, tile_size = k.size("rows"), k.scratch + BLOCK_FLOATS, DEEPEST_BLOCK * _TALLEST_TILE
+    with k.when((turn % _TILES_COPIED).compare("==", 0)):
+        masks = [first_lanes(stride - rows[0] - n * len(rows), _TALLEST_TILE) for n in range(_TILES_COPIED)]
+        with k.loop(0, levels) as level:
+            line = left + ((front + level) * stride + rows[0])
+            for n in (0, 1, 2):
+                (line + (stride * (levels - level - 1).at_most(LINES_AHEAD) + n * 16)).prefetch()
+            for n, mask in enumerate(masks):
+                (copy + (level * _TALLEST_TILE + n * tile_size)).store(
+                    (line + n * len(rows)).load_where(mask)
+                )
+    own = copy + turn % _TILES_COPIED * tile_size
+    return [own + n for n in range(len(rows))], lambda level: level * _TALLEST_TILE
 
 
 def _tile(
     k: KernelBuilder,
-    factors_at: Callable[[Expr], list[Expr]],
+    left: tuple[list[Pointer], Callable[[Expr], Expr]],
     weights: list[Pointer],
     results: list[Pointer],
     starts: list[Expr],
@@ -115,18 +128,24 @@ def _tile(
         for source in sources
     ]
 
+    for result in results:  # or the stores at the end would wait for these lines one after another
+        for start in starts[:: 16 // k.lanes]:
+            (result + start).prefetch()
+
     with k.loop(0, levels) as level:
         if ahead is not None:
             (ahead + level * pace).prefetch(level=2)
         vectors = [(weight + level * (PANEL_VECTORS * k.lanes)).load(k.lanes) for weight in weights]
-        for sums, factor in zip(tile, factors_at(level), strict=True):
-            factor = factor.splat(k.lanes)
+        offset = left[1](level)
+        for sums, line in zip(tile, left[0], strict=True):
+            factor = (line + offset).load().splat(k.lanes)
             for total, vector in zip(sums, vectors, strict=True):
                 total.set(vector.times_plus(factor, total.get()))
+            offset = k.after([total.get() for total in sums], offset)
 
     masks = [first_lanes(columns - start, k.lanes) for start in starts]
     for whole in [False] if k.target.has("avx512f") else k.either(starts[-1] + k.lanes <= columns):
-        for sums, result in zip(tile, results, strict=True):
+        for sums, result in zip(tile[::-1], results[::-1], strict=True):  # a row goes after its repeats
             for total, start, mask in zip(sums, starts, masks, strict=True):
                 if whole:  # a masked store is slow, but for AVX-512's
                     (result + start).store(total.get())

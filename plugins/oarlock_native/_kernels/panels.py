@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PANEL_VECTORS = 2  # in a panel of the dense product
 DEPTH_IN_A_SHARE = 64
-_LINES_AHEAD = 8  # lines of a matrix are too far apart for the processor to foresee
+LINES_AHEAD = 8  # lines of a matrix are too far apart for the processor to foresee
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
@@ -137,5 +137,5 @@ def pack_block(k: KernelBuilder, *, flipped: bool) -> None:
     with k.loop(0, levels) as level:
         line = matrix.start + ((front + level) * matrix.columns + first)
         for column, count in k.vectors(0, end - first, width):
-            (line + (column + matrix.columns * _LINES_AHEAD)).prefetch()
+            (line + (column + matrix.columns * LINES_AHEAD)).prefetch()
             (k.scratch + (column * block + level * width)).store((line + column).load(width, count))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from oarlock_native._kernels.dense import BLOCK_FLOATS, LeftForm, dense_product
+from oarlock_native._kernels.dense import BLOCK_FLOATS, DEEPEST_BLOCK, LeftForm, dense_product
 from oarlock_native._kernels.panels import DEPTH_IN_A_SHARE, PANEL_VECTORS, pack_block, pack_panels
 from oarlock_native._memory import CACHE_LINE, ceil_div, round_up
 from oarlock_native._products.operands import Constant
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from oarlock_native._machine import Target
     from oarlock_native._products.operands import Product
 
-_DEEPEST_BLOCK = 320  # a tile's rows of the left operand then stay in the first-level cache
-_BLOCK_FLOATS = min(5 << 13, BLOCK_FLOATS)  # and a block of the right one in the second
 _TALLEST_TASK = 512
 
 
@@ -47,7 +45,7 @@ def dense_launch(lowering: Lowering, product: Product) -> Launch:
     panels, padded_depth = ceil_div(columns, width), round_up(depth, target.lanes)
     form: LeftForm = "indexed" if product.offsets else "flipped" if product.flip_left else "rows"
     tile_rows, tile_panels = _tile(target, form, rows, panels)
-    block = _even_part(max(depth, 1), _DEEPEST_BLOCK, target.lanes)
+    block = _even_part(max(depth, 1), DEEPEST_BLOCK, target.lanes)
 
     # Columns are cut first, so that threads neither pack nor fetch the same weights.
     row_tiles, column_tiles = ceil_div(rows, tile_rows), ceil_div(panels, tile_panels)
@@ -56,7 +54,7 @@ def dense_launch(lowering: Lowering, product: Product) -> Launch:
     column_parts = ceil_div(
         min(tasks, lowering.threads * (1 if product.flip_left else 2)), stacks * row_parts
     )
-    widest = _BLOCK_FLOATS // (block * width * tile_panels)
+    widest = BLOCK_FLOATS // (block * width * tile_panels)
     task_tiles = _even_part(column_tiles, min(widest, ceil_div(column_tiles, column_parts)))
     others = stacks * ceil_div(column_tiles, task_tiles)
     while others * row_parts < 8 * lowering.threads and others * row_parts % min(tasks, lowering.threads):

@@ -239,6 +239,12 @@ class Pointer:
         index = offset.value if isinstance(offset, Expr) else I64(offset)
         return Pointer(self.code, self.code.gep(self.value, [index], source_etype=self.element), self.element)
 
+    def address(self) -> Expr:
+        return Expr(self.code, self.code.ptrtoint(self.value, I64))
+
+    def at(self, address: Expr) -> Pointer:
+        return Pointer(self.code, self.code.inttoptr(address.value, POINTER), self.element)
+
     def of(self, element: ir.Type) -> Pointer:
         return attrs.evolve(self, element=element)
 

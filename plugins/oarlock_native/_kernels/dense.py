@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from oarlock_native._builder import KernelBuilder, kernel
 from oarlock_native._expressions import I8, I64, first_lanes
 from oarlock_native._kernels.panels import LINES_AHEAD, PANEL_VECTORS
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from oarlock_native._expressions import Expr, Pointer
 
 DEEPEST_BLOCK = 320  # a tile's rows of the left operand then stay in the first-level cache
@@ -19,6 +17,14 @@ _TALLEST_TILE, _TILES_COPIED = 8, 5
 
 LeftForm = Literal["rows", "flipped", "indexed"]
 """Stored `[rows, depth]`, stored `[depth, rows]`, or at `row_offsets[row] + level_offsets[level]`."""
+
+
+class _Lines(NamedTuple):
+    """Where each of a tile's rows starts in a block. Its levels are `step` apart, or else at `offsets`."""
+
+    starts: list[Pointer]
+    step: int
+    offsets: Pointer | None = None
 
 
 @kernel
@@ -60,17 +66,17 @@ def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, form: Left
             with k.loop(top, bottom, tile_rows) as row:
                 # At the edges, a tile repeats its last row or panel.
                 tile_row = [(row + n).at_most(bottom - 1) for n in range(tile_rows)]
-                lines, offset_of = _lines(k, form, left, tile_row, front, levels, turn.get())
+                lines = _lines(k, form, left, tile_row, front, levels, turn.get())
                 with k.loop(0, own_panels, tile_panels) as panel:
                     chosen = [(panel + n).at_most(own_panels - 1) for n in range(tile_panels)]
                     parts = [(one, vector * k.lanes) for one in chosen for vector in range(PANEL_VECTORS)]
                     ahead = (
                         coming + (panel + turn.get() % tile_panels).at_most(own_panels - 1) * panel_step
                     ).of(I8)
-                    ahead += turn.get() // tile_panels * levels * k.size("pace")
+                    ahead += turn.get() // tile_panels * (levels * width // max(width, 32)) * k.size("pace")
                     _tile(
                         k,
-                        (lines, offset_of),
+                        lines,
                         [right + (one * panel_step + offset) for one, offset in parts],
                         [result + one * columns for one in tile_row],
                         [first + one * width + offset for one, offset in parts],
@@ -84,15 +90,12 @@ def dense_product(k: KernelBuilder, tile_rows: int, tile_panels: int, form: Left
 
 def _lines(
     k: KernelBuilder, form: LeftForm, left: Pointer, rows: list[Expr], front: Expr, levels: Expr, turn: Expr
-) -> tuple[list[Pointer], Callable[[Expr], Expr]]:
-    """Where each of a tile's rows starts in this block, and how far from there a level is."""
+) -> _Lines:
     if form == "rows":
-        return [left + (row * k.size("depth") + front) for row in rows], lambda level: level
+        return _Lines([left + (row * k.size("depth") + front) for row in rows], 1)
     if form == "indexed":
-        row_offsets, level_offsets = k.buffer("row_offsets", I64), k.buffer("level_offsets", I64) + front
-        return [left + (row_offsets + row).load() for row in rows], lambda level: (
-            level_offsets + level
-        ).load()
+        starts = [left + (k.buffer("row_offsets", I64) + row).load() for row in rows]
+        return _Lines(starts, 0, k.buffer("level_offsets", I64) + front)
     # Read in place, far-apart levels would evict one another. Some tiles are copied at once, to share lines.
     stride, copy, tile_size = k.size("rows"), k.scratch + BLOCK_FLOATS, DEEPEST_BLOCK * _TALLEST_TILE
     with k.when((turn % _TILES_COPIED).compare("==", 0)):
@@ -106,12 +109,12 @@ def _lines(
                     (line + n * len(rows)).load_where(mask)
                 )
     own = copy + turn % _TILES_COPIED * tile_size
-    return [own + n for n in range(len(rows))], lambda level: level * _TALLEST_TILE
+    return _Lines([own + n for n in range(len(rows))], _TALLEST_TILE)
 
 
 def _tile(
     k: KernelBuilder,
-    left: tuple[list[Pointer], Callable[[Expr], Expr]],
+    left: _Lines,
     weights: list[Pointer],
     results: list[Pointer],
     starts: list[Expr],
@@ -132,16 +135,26 @@ def _tile(
         for start in starts[:: 16 // k.lanes]:
             (result + start).prefetch()
 
-    with k.loop(0, levels) as level:
-        if ahead is not None:
-            (ahead + level * pace).prefetch(level=2)
-        vectors = [(weight + level * (PANEL_VECTORS * k.lanes)).load(k.lanes) for weight in weights]
-        offset = left[1](level)
-        for sums, line in zip(tile, left[0], strict=True):
-            factor = (line + offset).load().splat(k.lanes)
-            for total, vector in zip(sums, vectors, strict=True):
-                total.set(vector.times_plus(factor, total.get()))
-            offset = k.after([total.get() for total in sums], offset)
+    width, fetching = PANEL_VECTORS * k.lanes, k.variable((ahead or weights[0]).address())
+    unrolled = (
+        1 if len(tile) * len(weights) >= 16 or ahead is None else 4
+    )  # a small tile cannot hide the loop
+    whole_levels = levels - levels % unrolled
+    for span, count in (((0, whole_levels), unrolled), ((whole_levels, levels), 1))[: 1 + (unrolled > 1)]:
+        with k.loop(*span, count) as level:
+            panels, offset = [(weight + level * width) for weight in weights], level * left.step
+            for n in range(count):
+                if ahead is not None and count == unrolled and n * width % 32 == 0:
+                    ahead.at(fetching.get()).prefetch(level=2)
+                    fetching.set(fetching.get() + pace)
+                if left.offsets is not None:
+                    offset = (left.offsets + level + n).load()
+                vectors = [(panel + n * width).load(k.lanes) for panel in panels]
+                for sums, line in zip(tile, left.starts, strict=True):
+                    factor = (line + offset + n * left.step).load().splat(k.lanes)
+                    for total, vector in zip(sums, vectors, strict=True):
+                        total.set(vector.times_plus(factor, total.get()))
+                    offset = k.after([total.get() for total in sums], offset)
 
     masks = [first_lanes(columns - start, k.lanes) for start in starts]
     for whole in [False] if k.target.has("avx512f") else k.either(starts[-1] + k.lanes <= columns):

@@ -6,7 +6,6 @@ multiplies the one line of the panel that its position names. Pruned weights cos
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from oarlock_native._builder import KernelBuilder, Variable, kernel
@@ -17,13 +16,9 @@ if TYPE_CHECKING:
     from oarlock_native._expressions import Pointer
     from oarlock_native._kernels.sparse_layout import Layout
 
-_SUMS_IN_FLIGHT = int(
-    os.environ.get("SF", 8)
-)  # enough independent sums to hide the latency of a multiply-add
-_BLOCK_BYTES = (
-    int(os.environ.get("BB", 16)) << 10
-)  # the part of a panel that stays in the first-level cache while all columns use it
-_UNROLLED = int(os.environ.get("UN", 64))  # multiply-adds in the innermost loop
+# The part of a panel, and the most of a strip, that stay in the first-level cache while they are used.
+_BLOCK_BYTES, _BLOCK_CHUNKS = 16 << 10, 4
+_UNROLLED = 32  # multiply-adds in the innermost loop
 
 
 def panel_width(lanes: int, vectors: int) -> int:
@@ -42,8 +37,8 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, vectors: int) -> None:
     columns, chunks, padded_depth, task_strips = k.sizes("columns chunks padded_depth task_strips")
     lanes, width = k.lanes, panel_width(k.lanes, vectors)
     chunk_size = layout.vectors * lanes
-    tile_columns = next((n for n in (1, 2, 4) if n * vectors >= _SUMS_IN_FLIGHT), min(8, lanes))
-    block_chunks = max(1, _BLOCK_BYTES // (4 * width * layout.depth))
+    tile_columns = min(8, lanes, k.target.registers * lanes // (2 * width))  # half the registers hold sums
+    block_chunks = min(max(1, _BLOCK_BYTES // (4 * width * layout.depth)), _BLOCK_CHUNKS)
 
     strip_count = (columns + (lanes - 1)) // lanes
     column_tasks = (strip_count + task_strips - 1) // task_strips
@@ -73,7 +68,7 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, vectors: int) -> None:
             with k.loop(front, (front + block_chunks).at_most(chunks)) as chunk:
                 own = weights + chunk * chunk_size
                 for part in range(0, tile_columns * layout.vectors, 16):
-                    (own + (onward + lane * layout.vectors) + part).prefetch(int(os.environ.get("PL", 1)))
+                    (own + (onward + lane * layout.vectors) + part).prefetch()
                 _add_chunk(k, layout, tile, own + lane, panel + chunk * (layout.depth * width), width)
             for sums, line in zip(tile, homes, strict=True):
                 for total, home in zip(sums, line, strict=True):

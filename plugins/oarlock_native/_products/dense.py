@@ -30,7 +30,7 @@ def _tile(target: Target, form: LeftForm, rows: int, panels: int) -> tuple[int, 
     if target.registers < 32:
         return 6, 1
     wide_waste = round_up(rows, 6) * round_up(panels, 2) / (round_up(rows, 8) * panels)
-    return (6, 2) if wide_waste < 1.1 else (8, 1)
+    return (6, 2) if wide_waste < 1.1 else (6 if form == "indexed" else 8, 1)
 
 
 def dense_launch(lowering: Lowering, product: Product) -> Launch:
@@ -75,7 +75,8 @@ def dense_launch(lowering: Lowering, product: Product) -> Launch:
             "packer": None,
         }
         pace = min(
-            ceil_div(4 * width * tile_panels, min(task_rows, rows + tile_rows - 1) // tile_rows), CACHE_LINE
+            ceil_div(4 * max(width, 32) * tile_panels, min(task_rows, rows + tile_rows - 1) // tile_rows),
+            CACHE_LINE,
         )
     else:
         packer = pack_block(target, flipped=product.flip_right).launch(1, source=product.right, **sizes)

@@ -74,7 +74,7 @@ class FunctionBuilder:
         return Pointer(self.code, slots, element)
 
     def after(self, vectors: Sequence[Expr], number: Expr) -> Expr:
-        """`number`, once `vectors` are computed. LLVM would otherwise load early, and run out of registers."""
+        """`number`, once `vectors` are computed. Or else LLVM loads early, and runs out of registers."""
         register = "v" if self.target.has("avx") else "w" if self.target.has("neon") else None
         return number if register is None else number.opaque([(register, vector) for vector in vectors])
 

@@ -38,7 +38,7 @@ class Weights:
     """Makes tensors of a model's stored arrays, and gives `owner` those that belong in a state dict."""
 
     def __init__(self, model: onnx.ModelProto, owner: nn.Layer) -> None:
-        self._owner: nn.Layer = weakref.proxy(owner)  # a cycle would keep the whole file in memory
+        self._owner: Any = weakref.proxy(owner)  # a cycle would keep the whole file in memory
         self.readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in all_nodes(model.graph):
             for position, name in enumerate(node.input):

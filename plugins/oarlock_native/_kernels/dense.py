@@ -136,12 +136,11 @@ def _tile(
             (result + start).prefetch()
 
     width, fetching = PANEL_VECTORS * k.lanes, k.variable((ahead or weights[0]).address())
-    unrolled = (
-        1 if len(tile) * len(weights) >= 16 or ahead is None else 4
-    )  # a small tile cannot hide the loop
+    # A small tile cannot hide the cost of the loop.
+    unrolled = 1 if len(tile) * len(weights) >= 16 or ahead is None else 4
     whole_levels = levels - levels % unrolled
-    for span, count in (((0, whole_levels), unrolled), ((whole_levels, levels), 1))[: 1 + (unrolled > 1)]:
-        with k.loop(*span, count) as level:
+    for low, high, count in ((0, whole_levels, unrolled), (whole_levels, levels, 1))[: 1 + (unrolled > 1)]:
+        with k.loop(low, high, count) as level:
             panels, offset = [(weight + level * width) for weight in weights], level * left.step
             for n in range(count):
                 if ahead is not None and count == unrolled and n * width % 32 == 0:

@@ -9,7 +9,7 @@ from oarlock.incubate import asp
 from oarlock.nn import functional as F
 
 
-def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 17, 130)):
+def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     """Pairs of compiled and eager results. `place(array)` is what is fed or held instead of `array`."""
     sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
     convolutions = nn.Sequential(

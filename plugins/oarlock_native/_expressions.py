@@ -17,6 +17,10 @@ POINTER = ir.PointerType()
 Operand: TypeAlias = "Expr | float"
 
 
+def _bits(element: ir.Type) -> int:
+    return int(element.intrinsic_name[1:])
+
+
 def _mangled(kind: ir.Type) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{_mangled(kind.element)}"
@@ -32,14 +36,15 @@ def call(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -
 
 
 def _opaque(code: ir.IRBuilder, value: ir.Value, needs: Sequence[tuple[str, Expr]] = ()) -> ir.Value:
-    """The same scalar, in a register. LLVM cannot see through it, and so keeps the instructions around it.
+    """The same value, in a register. LLVM cannot see through it, and so keeps the instructions around it.
 
-    It seems to read `needs` as well, each in the named kind of register.
+    It seems to read `needs` as well, each in the named kind of register. A vector must be one of x86's.
     """
     arguments = [value, *(one.value for _, one in needs)]
     signature = ir.FunctionType(value.type, [argument.type for argument in arguments])
+    own = "=v,0" if isinstance(value.type, ir.VectorType) else "=r,0"
     result = code.asm(
-        signature, "", ",".join(["=r,0", *(kind for kind, _ in needs)]), arguments, side_effect=False
+        signature, "", ",".join([own, *(kind for kind, _ in needs)]), arguments, side_effect=False
     )
     result.attributes.add("readnone")
     return result
@@ -193,8 +198,9 @@ class Expr:
         return self.derive(_opaque(self.code, self.value, needs))
 
     def reinterpret(self, element: ir.Type) -> Expr:
-        """The same bits as another type of the same width."""
-        return self.derive(self.code.bitcast(self.value, self.shaped(element)))
+        """The same bits as another type, in more or fewer lanes if its width differs."""
+        lanes = self.lanes and self.lanes * _bits(self.element) // _bits(element)
+        return self.derive(self.code.bitcast(self.value, ir.VectorType(element, lanes) if lanes else element))
 
     def splat(self, lanes: int) -> Expr:
         empty = ir.Constant(ir.VectorType(self.element, 1), ir.Undefined)

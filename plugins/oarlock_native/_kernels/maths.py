@@ -15,15 +15,9 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float's integer part in its low bits
 _SMALLEST_NORMAL = 2.0**-126
-_ERF_FIT = (
-    1.12837927,
-    0.102769063,
-    -0.000191843344,
-    -0.000619776954,
-    8.76356666e-05,
-    -5.66842415e-06,
-    1.41863494e-07,
-)
+_ERF_IS_ONE = 3.92  # from here on, once it is rounded
+_ERF_ABOVE = (1.12837915, 0.19040741, 0.0527488523, 0.00376565886, 0.000284883913, 2.05008306e-06)
+_ERF_BELOW = (1.0, 0.502076914, 0.114109506, 0.0149692999, 0.00116254615, 3.80917338e-05)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -78,9 +72,10 @@ def log1p(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    """tanh(x * P(x²)). P is a least-squares fit up to 4, where the result rounds to 1."""
-    x = x.at_least(-4).at_most(4)
-    return tanh(x * _polynomial(x * x, _ERF_FIT))
+    """x * P(x²) / Q(x²), fitted for the least greatest relative error."""
+    size, square = x.intrinsic("fabs"), x * x
+    ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+    return (size >= _ERF_IS_ONE).choose(1, ratio.at_most(1)).intrinsic("copysign", x)
 
 
 def maximum(x: Expr, y: Expr) -> Expr:

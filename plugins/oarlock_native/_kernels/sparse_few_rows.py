@@ -9,10 +9,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock_native._builder import KernelBuilder, kernel
-from oarlock_native._expressions import I32, call
+from oarlock_native._expressions import F32, I8, I32, call, lane_numbers
 from oarlock_native._kernels.panels import zero_if_finite
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from oarlock_native._expressions import Expr
     from oarlock_native._kernels.sparse_layout import Layout
 
@@ -32,14 +34,31 @@ def pad_rows(k: KernelBuilder) -> None:
     k.decline_if(unusual.get().compare("!=", 0).any())
 
 
-def _pick(k: KernelBuilder, group: Expr, positions: Expr) -> Expr:
-    """For each lane, the one of `group`'s four values that the low two bits of its position name."""
-    if k.target.has("avx"):
+def _picker(k: KernelBuilder, positions: Expr, uses: int) -> Callable[[Expr], Expr]:
+    """Gives each lane the one of a group's four values that the low two bits of its position name."""
+
+    def permuted(group: Expr) -> Expr:
         repeated = group.shuffle([lane % 4 for lane in range(k.lanes)])
         return call(k.code, _PERMUTES[k.lanes], repeated.value.type, repeated.value, positions.value)
-    members = [group.shuffle([member] * k.lanes) for member in range(4)]
-    odd, high = (positions & 1) > 0, (positions & 2) > 0
-    return high.choose(odd.choose(members[3], members[2]), odd.choose(members[1], members[0]))
+
+    if k.lanes == 8 and k.target.has("avx2") and uses > 2:
+        # On AMD, a permute takes a multiply-add's turn, and a shuffle of bytes need not.
+        places = permuted(lane_numbers(k.code, I8, 16).reinterpret(F32)).reinterpret(I8).value
+
+        def shuffled(group: Expr) -> Expr:
+            repeated = group.shuffle([0, 1, 2, 3] * 2).reinterpret(I8).value
+            return call(k.code, "llvm.x86.avx2.pshuf.b", places.type, repeated, places).reinterpret(F32)
+
+        return shuffled
+    if k.target.has("avx"):
+        return permuted
+
+    def selected(group: Expr) -> Expr:
+        members = [group.shuffle([member] * k.lanes) for member in range(4)]
+        odd, high = (positions & 1) > 0, (positions & 2) > 0
+        return high.choose(odd.choose(members[3], members[2]), odd.choose(members[1], members[0]))
+
+    return selected
 
 
 @kernel
@@ -68,13 +87,16 @@ def sparse_few_rows(k: KernelBuilder, layout: Layout, tile_rows: int, tile_strip
             words = [k.variable(weight.of(I32).load(k.lanes)) for weight in weights]
             with k.loop(0, layout.groups) as group:
                 level = chunk * layout.depth + group * 4
-                inputs = [(left + (one * padded_depth + level)).load(4) for one in tile_row]
-                for slot in range(layout.keep):
-                    for strip, (weight, word) in enumerate(zip(weights, words, strict=True)):
+                for strip, (weight, word) in enumerate(zip(weights, words, strict=True)):
+                    slots = []
+                    for slot in range(layout.keep):
                         kept = (weight + (group * layout.keep + (slot + 1)) * k.lanes).load(k.lanes)
-                        for sums, members in zip(tile, inputs, strict=True):
-                            sums[strip].set(kept.times_plus(_pick(k, members, word.get()), sums[strip].get()))
+                        slots.append((kept, _picker(k, word.get(), tile_rows)))
                         word.set(word.get() >> 2)
+                    for one, sums in zip(tile_row, tile, strict=True):
+                        members = (left + (one * padded_depth + level)).load(4)
+                        for kept, pick in slots:
+                            sums[strip].set(kept.times_plus(pick(members), sums[strip].get()))
 
         for sums, one in zip(tile, tile_row, strict=True):
             for total, start in zip(sums, starts, strict=True):

@@ -9,11 +9,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock_native._builder import KernelBuilder, Variable, kernel
-from oarlock_native._expressions import I8, I32, I64
+from oarlock_native._expressions import F32, F64, I8, I32, I64
 from oarlock_native._kernels.panels import transposed, write_square
 
 if TYPE_CHECKING:
-    from oarlock_native._expressions import Pointer
+    from collections.abc import Iterator
+
+    from oarlock_native._expressions import Expr, Pointer
     from oarlock_native._kernels.sparse_layout import Layout
 
 # The part of a panel, and the most of a strip, that stay in the first-level cache while they are used.
@@ -37,7 +39,7 @@ def sparse_many_rows(k: KernelBuilder, layout: Layout, vectors: int) -> None:
     columns, chunks, padded_depth, task_strips = k.sizes("columns chunks padded_depth task_strips")
     lanes, width = k.lanes, panel_width(k.lanes, vectors)
     chunk_size = layout.vectors * lanes
-    tile_columns = min(8, lanes, k.target.registers * lanes // (2 * width))  # half the registers hold sums
+    tile_columns = next(n for n in (8, 4, 2, 1) if n <= lanes and n * vectors <= k.target.registers * 3 // 4)
     block_chunks = min(max(1, _BLOCK_BYTES // (4 * width * layout.depth)), _BLOCK_CHUNKS)
 
     strip_count = (columns + (lanes - 1)) // lanes
@@ -92,19 +94,32 @@ def _add_chunk(
             (lines + group * (layout.m * width)).opaque(),
         )
         for slot in range(groups * layout.keep):
-            for column, (word, sums) in enumerate(zip(words, tile, strict=True)):
+            factors = _each_repeated(k, weights + (slot + 1) * k.lanes, len(tile))
+            for word, sums, weight in zip(words, tile, factors, strict=True):
                 offset = (
                     word.get().rotated(slot * layout.bits - shift).opaque() & (1 << layout.bits) - 1 << shift
                 )
                 line = (start.of(I8) + offset.unsigned(I64)).of(start.element)
                 if len(sums) > 1:  # on Intel, an address of two registers makes each multiply-add two steps
                     line = line.opaque()
-                weight = (weights + ((slot + 1) * k.lanes + column)).load().splat(k.lanes)
                 for n, total in enumerate(sums):
                     values = (line + (slot // layout.keep * layout.m * width + n * k.lanes)).load(k.lanes)
                     total.set(values.times_plus(weight, total.get()))
         for word in words:
             word.set(word.get().rotated(groups * layout.keep * layout.bits))
+
+
+def _each_repeated(k: KernelBuilder, numbers: Pointer, count: int) -> Iterator[Expr]:
+    """A vector for each. Loads are the limit, and with eight lanes shuffles are spare, so a few share one."""
+    together = min(count, 4) if k.lanes == 8 else 1
+    for first in range(0, count, together):
+        if together == 1:
+            yield (numbers + first).load().splat(k.lanes)
+            continue
+        pairs = (numbers + first).of(F64).load(together // 2)
+        loaded = pairs.shuffle([n % (together // 2) for n in range(4)]).reinterpret(F32).opaque()
+        for own in range(together):
+            yield loaded.shuffle([own] * 4 + [own + 4] * 4)
 
 
 @kernel

@@ -53,3 +53,13 @@ def move_squares(k: KernelBuilder, outer_axes: int, dtype: str) -> None:
             write_square(
                 k, transposed(square), lambda n: result + ((column + n) * result_step + line), width, height
             )
+
+
+@kernel
+def move_elements(k: KernelBuilder, outer_axes: int, dtype: str) -> None:
+    """As `move_squares`, for an axis so short, such as an image's colours, that squares are mostly empty."""
+    length, lines, source_step, result_step = k.sizes("length lines source_step result_step")
+    with k.loop(*k.share(k.size("count"))) as index:
+        source, result = _corners(k, index, outer_axes, dtype)
+        with k.loop(0, lines) as line, k.loop(0, length) as column:
+            (result + (column * result_step + line)).store((source + (line * source_step + column)).load())

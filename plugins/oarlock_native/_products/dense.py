@@ -25,10 +25,10 @@ def _even_part(total: int, most: int, multiple: int = 1) -> int:
 
 def _tile(target: Target, form: LeftForm, rows: int, panels: int) -> tuple[int, int]:
     """Its rows and panels: as many sums as the registers hold, with few of them wasted."""
-    if form == "rows" and rows <= 3:
-        return (1, 4) if rows == 1 else (3, 2)
+    if form == "rows" and rows <= (2 if target.registers < 32 else 3):
+        return rows, 4 if rows == 1 else 2
     if target.registers < 32:
-        return 6, 1
+        return 4 if 1.1 * round_up(rows, 4) < round_up(rows, 6) else 6, 1
     wide_waste = round_up(rows, 6) * round_up(panels, 2) / (round_up(rows, 8) * panels)
     return (6, 2) if wide_waste < 1.1 else (6 if form == "indexed" else 8, 1)
 

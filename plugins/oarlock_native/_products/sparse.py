@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from oarlock_native._builder import THREAD_SCRATCH_BYTES
 from oarlock_native._commands import Inside
 from oarlock_native._kernels.panels import DEPTH_IN_A_SHARE, pack_panels
 from oarlock_native._kernels.sparse_few_rows import pad_rows, sparse_few_rows
@@ -23,13 +22,12 @@ if TYPE_CHECKING:
     from oarlock_native._products.operands import Product
 
 _FEW_ROWS = 12  # up to here, picking inputs within vectors beats transposing them
-_PANEL_ROWS, _PANEL_VECTORS = 64, 8  # the limits of the first-level cache, and of the registers
-_TASK_COLUMNS = min(256, THREAD_SCRATCH_BYTES // (4 * _PANEL_ROWS))  # their sums stay in the second level
+_TASK_COLUMNS = 256  # their sums stay in the second level
 _BYTES_AT_ONCE = 1 << 20  # of transposed inputs, which are multiplied while they are still in the cache
 
 
 def panel_rows(target: Target) -> int:
-    return min(_PANEL_ROWS, _PANEL_VECTORS * target.lanes)
+    return max(32, 4 * target.lanes)
 
 
 def sparse_launches(lowering: Lowering, product: Product, layout: Layout) -> list[Launch]:
@@ -94,8 +92,8 @@ def _few_rows(lowering: Lowering, layout: Layout, arguments: dict[str, Any]) -> 
         arguments["columns"],
         lowering.target,
     )
-    tile_rows = ceil_div(rows, ceil_div(rows, 4))
-    tile_strips = 4 if tile_rows < 3 else 2
+    tile_rows = ceil_div(rows, ceil_div(rows, 8))
+    tile_strips = 4 if tile_rows < 3 else 2 if tile_rows < 4 else 1
     tasks = lowering.tasks(max(rows, 2) * depth * columns / 14, ceil_div(columns, tile_strips * target.lanes))
     return [
         pad_rows(target).launch(1, **arguments | {"packed": arguments["left"]}),

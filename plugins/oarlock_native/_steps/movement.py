@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from oarlock.extension import resolve
 from oarlock_native._commands import Inside
 from oarlock_native._kernels.chain import ELEMENTS
-from oarlock_native._kernels.transposition import move_rows, move_squares
+from oarlock_native._kernels.transposition import move_elements, move_rows, move_squares
 from oarlock_native._lowering import Step
 from oarlock_native._memory import ceil_div
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from oarlock.extension import Node, Value
     from oarlock_native._builder import Launch
     from oarlock_native._lowering import Lowering
+
+_FEW = 4  # along an axis this short, elements are moved one by one
 
 
 class ViewStep(Step):
@@ -78,6 +80,8 @@ def transposing(
         arguments |= {f"source_step{number}": source_steps[axis], f"result_step{number}": result_steps[axis]}
     strips = ceil_div(shape[new_last], lowering.target.lanes)
     kernel, units = (move_rows, count) if last == new_last else (move_squares, count * strips)
+    if last != new_last and min(shape[last], shape[new_last]) <= _FEW:
+        kernel, units = move_elements, count
     arguments |= {"count": count, "length": shape[last], "lines": shape[new_last]}
     tasks = lowering.tasks(math.prod(shape) / 2, units)
     return [

@@ -140,7 +140,7 @@ class Layer:
         return ((name, member) for name, member in list(vars(self).items()) if isinstance(member, Layer))
 
     def children(self) -> Iterator[Layer]:
-        return (child for _, child in self.named_children())
+        return iter([member for member in vars(self).values() if isinstance(member, Layer)])
 
     def named_sublayers(self, prefix: str = "", include_self: bool = False) -> Iterator[tuple[str, Layer]]:
         """Every layer below this one, once, with its dotted path."""

@@ -52,10 +52,11 @@ def backward_from(
 def _backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bool) -> None:
     with Walk(retain_graph=retain_graph, create_graph=False) as walk:
         walk.run(roots)
+        plugins = implementations("oarlock_gradient")
         for key, (leaf, grad) in walk.leaves.items():
             if walk.recording:
                 walk.leaves[key] = (leaf, record_gradient_site(leaf._gradient_hooks(), leaf, grad))
-            elif leaf._hooks or implementations("oarlock_gradient"):
+            elif leaf._hooks or plugins:
                 walk.leaves[key] = (leaf, run_gradient_hooks(leaf._hooks, leaf, grad))
         walk.end(walk.leaves)
 

@@ -13,7 +13,10 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     """Pairs of compiled and eager results. `place(array)` is what is fed or held instead of `array`."""
     sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
     convolutions = nn.Sequential(
-        nn.Conv2D(3, 8, 3, padding=1), nn.Conv2D(8, 21, 2, stride=2), nn.MaxPool2D(3, 2, 1)
+        nn.Conv2D(3, 8, 3, padding=1),
+        nn.Conv2D(8, 21, 2, stride=2),
+        nn.MaxPool2D(3, 2, 1),
+        nn.Conv2D(21, 21, 3, padding=1, groups=21),
     )
     asp.prune_model(sparse)
     asp.prune_model(convolutions[1])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock.extension import fuse_elementwise, merge_runs
-from oarlock_native._products.convolution import ConvolutionStep, WeightGradientStep
+from oarlock_native._products.convolution import ConvolutionStep
+from oarlock_native._products.convolution_gradients import InputGradientStep, WeightGradientStep
 from oarlock_native._products.step import ProductStep
 from oarlock_native._steps.indexing import GatherStep, OneHotStep
 from oarlock_native._steps.loops import LoopStep, StepWithEpilogue
@@ -26,6 +27,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     ReductionStep,
     TransposeStep,
     ConvolutionStep,
+    InputGradientStep,
     WeightGradientStep,
     PoolingStep,
     CopyStep,
@@ -57,10 +59,11 @@ def steps_of(nodes: Sequence[Node], outputs: Sequence[Value], mutable: frozenset
         )
 
     def is_epilogue(earlier: Sequence[Node], later: Sequence[Node]) -> bool:
-        first = earlier[0]
+        first, kind = earlier[0], kinds[earlier[0]]
         return (
             len(earlier) == 1
-            and issubclass(kinds[first], StepWithEpilogue)
+            and issubclass(kind, StepWithEpilogue)
+            and kind.takes_epilogue(first)
             and all(kinds[node] is LoopStep and not node.assigned for node in later)
             and later[-1].outputs[0].spec.shape == first.outputs[0].spec.shape
         )

@@ -28,27 +28,43 @@ def with_gradients(function):
     return differentiated
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(
     st.integers(0, 9),
     pairs(1, 40),
-    pairs(7, 12),
+    pairs(10, 13),
     pairs(1, 4),
-    pairs(1, 2),
-    pairs(1, 2),
+    pairs(1, 4),
+    pairs(1, 3),
     pairs(0, 4),
     pairs(0, 4),
+    st.booleans(),
 )
-def test_the_gradients_of_any_convolution(images, channels, size, window, stride, dilation, down, across):
-    x, weight = normal(images, channels[0], *size), normal(channels[1], channels[0], *window, seed=1) / 4
-    convolve = with_gradients(lambda x, w: F.conv2d(x, w, None, stride, [*down, *across], dilation))
+def test_the_gradients_of_any_convolution(
+    images, channels, size, window, stride, dilation, down, across, depthwise
+):
+    shape, groups = ((channels[0], 1), channels[0]) if depthwise else (channels[::-1], 1)
+    x, weight = normal(images, channels[0], *size), normal(*shape, *window, seed=1) / 4
+    convolve = with_gradients(lambda x, w: F.conv2d(x, w, None, stride, [*down, *across], dilation, groups))
     assert "numpy" not in kernels(assert_as_on_numpy(convolve, x, weight))
 
 
-def test_a_large_stride_leaves_only_the_inputs_gradient_to_numpy():
-    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, stride=4))
-    plan = assert_as_on_numpy(convolve, normal(2, 3, 9, 9), normal(5, 3, 4, 4))
-    assert [step.nodes[0].op.name for step in plan.steps() if step.kernel == "numpy"] == ["conv2d_input_grad"]
+def test_a_stride_longer_than_the_image():
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, stride=7, padding=1))
+    assert "numpy" not in kernels(assert_as_on_numpy(convolve, normal(2, 3, 2, 4), normal(5, 3, 3, 3)))
+
+
+def test_a_depthwise_layer_takes_its_bias_and_activation_along():
+    layer = nn.Conv2D(19, 19, 3, padding=1, groups=19)
+    plan = assert_as_on_numpy(lambda x: F.relu(layer(x)), normal(3, 19, 7, 5))
+    (step,) = (step for step in plan.steps() if step.kernel == "native depthwise convolution")
+    assert [node.op.name for node in step.nodes] == ["conv2d", "add", "relu"]
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 3, 3), (8, 1, 3, 3)])
+def test_other_groups_are_left_to_numpy(shape):
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, groups=4 // shape[1]))
+    assert kernels(assert_as_on_numpy(convolve, normal(2, 4, 5, 5), normal(*shape))).count("numpy") == 3
 
 
 @settings(max_examples=60)
@@ -111,6 +127,7 @@ BETWEEN_CONVOLUTIONS = [
     lambda x: o.where(x > 0.1, x - 0.1, 0),
     lambda x: (x > 0.1).astype("int64").flip(2).astype("float32") * x.flip(2).square(),
     lambda x: x + o.tanh(nn.Conv2D(x.shape[1], x.shape[1], 1)(x)),
+    lambda x: F.relu(nn.Conv2D(x.shape[1], x.shape[1], 3, 2, 1, groups=x.shape[1])(x)),
 ]
 
 

@@ -10,21 +10,15 @@ from oarlock_native._kernels.transposition import copy_words
 
 @kernel
 def pad_images(k: KernelBuilder) -> None:
-    """Lines of zeros, with the source's from `top` on and `spread` apart.
-
-    A source line is `runs` runs of `run` words, which go `run_step` apart from the word `left` on.
-    """
-    source, result = k.buffer("source"), k.buffer("result")
-    height, padded_height, line_words, top, spread = k.sizes("height padded_height line_words top spread")
-    left, runs, run, run_step = k.sizes("left runs run run_step")
+    """Lines of zeros, with the source's from the line `top` and the word `left` on."""
+    height, padded_height, top, words, padded_words = k.sizes("height padded_height top words padded_words")
     with k.loop(*k.share(k.size("images") * padded_height)) as line:
-        target, down = result + line * line_words, line % padded_height - top
-        for column, count in k.vectors(0, line_words, k.lanes):
+        target, down = k.buffer("result") + line * padded_words, line % padded_height - top
+        for column, count in k.vectors(0, padded_words, k.lanes):
             (target + column).store(k.vector(0), count)
-        with k.when((down >= 0) & (down < height * spread) & (down % spread).compare("==", 0)):
-            own = source + (line // padded_height * height + down // spread) * runs * run
-            with k.loop(0, runs) as index:
-                copy_words(k, own + index * run, target + (left + index * run_step), run)
+        with k.when((down >= 0) & (down < height)):
+            source = k.buffer("source") + (line // padded_height * height + down) * words
+            copy_words(k, source, target + k.size("left"), words)
 
 
 @kernel

@@ -119,18 +119,18 @@ class StepWithEpilogue(Step):
         outputs = [value for value in group.outputs if value is not self.result]
         self._loop = Loop(rest, outputs, self.result.spec.shape, keeps_rows=True) if rest else None
 
+    @staticmethod
+    def takes_epilogue(node: Node) -> bool:
+        return True
+
     def destination(self, lowering: Lowering) -> tuple[Hashable, Launch | None]:
         """Where the node's result goes, and the epilogue. That works in place if only it needs the result."""
         if self._loop is None:
             return self.result, None
         rows, width, arguments = self._loop.arguments(lowering)
         homes = [value for value in self.group.outputs if value.spec.dtype == self.result.spec.dtype]
-        home = (
-            self.result
-            if self.result in homes
-            else homes[0]
-            if homes
-            else lowering.temporary(4 * rows * width)
-        )
+        home: Hashable = self.result
+        if self.result not in homes:
+            home = homes[0] if homes else lowering.temporary(4 * rows * width)
         arguments = {name: home if one is self.result else one for name, one in arguments.items()}
         return home, epilogue(lowering.target, self._loop.chain).launch(1, **arguments)

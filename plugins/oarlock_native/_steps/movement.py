@@ -99,6 +99,28 @@ def words_from(lowering: Lowering, value: Value, axis: int) -> int:
     return math.prod(lowering.shape(value.spec.shape)[axis:]) * int(value.spec.dtype.itemsize) // 4
 
 
+def copying(
+    lowering: Lowering,
+    whole: Hashable,
+    part: Hashable,
+    axes: Sequence[tuple[int, int]],
+    length: int,
+    *,
+    gathers: bool,
+) -> Launch:
+    """Copy rows of `length` words from `whole` to `part`, or else back.
+
+    In `part` they follow one another. `axes` have their number, and their step in `whole`.
+    """
+    sizes = [size for size, _ in axes]
+    sides = [(whole, [step for _, step in axes]), (part, _steps([*sizes, length])[:-1])]
+    arguments: dict[str, object] = {f"size{axis}": size for axis, size in enumerate(sizes)}
+    for name, (buffer, steps) in zip(("source", "result"), sides if gathers else sides[::-1], strict=True):
+        arguments |= {name: buffer} | {f"{name}_step{axis}": step for axis, step in enumerate(steps)}
+    count, kernel = math.prod(sizes), move_rows(lowering.target, len(axes), "float32")
+    return kernel.launch(lowering.tasks(count * length / 2, count), count=count, length=length, **arguments)
+
+
 class CopyStep(Step):
     """`concat`, `split`, and a `slice` of neighbours."""
 
@@ -123,14 +145,8 @@ class CopyStep(Step):
             length = words_from(lowering, part, axis)
             if offset + length > line:
                 raise IndexError(f"{node} reaches past the end of {list(shape)}")
-            sides = [(Inside(whole, 4 * offset), line), (part, length)]
-            (source, source_step), (result, result_step) = sides[::-1] if joins else sides
-            offset += length
             if joins or part in self.group.outputs:
-                steps = {"size0": count, "source_step0": source_step, "result_step0": result_step}
-                tasks = lowering.tasks(count * length / 2, count)
-                kernel = move_rows(lowering.target, 1, "float32")
-                launches.append(
-                    kernel.launch(tasks, source=source, result=result, count=count, length=length, **steps)
-                )
+                inside = Inside(whole, 4 * offset)
+                launches.append(copying(lowering, inside, part, [(count, line)], length, gathers=not joins))
+            offset += length
         return launches

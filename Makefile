@@ -24,9 +24,10 @@ test-peers: $(VENV)/has-test $(VENV)/has-peers
 test-install: $(VENV)/has-test
 	$(BIN)/python -m pytest -m install
 
-# For example: make bench BENCH="--only training --rounds 9"
+# By default this rewrites the docs' figures. To only print some: make bench BENCH="--only training --rounds 9"
+BENCH ?= --page docs/speed.md --chart docs/speed.svg
 bench: $(VENV)/has-peers $(VENV)/has-pretrained
-	$(BIN)/python benchmarks/run.py --results build/bench.json --chart build/bench.svg $(BENCH)
+	$(BIN)/python benchmarks/run.py --results build/bench.json $(BENCH)
 
 bench-pretrained: $(VENV)/has-pretrained
 	$(BIN)/python benchmarks/pretrained.py distilbert --data $(DATA)

@@ -18,7 +18,7 @@ import sparse_linear
 import training
 from harness import BenchmarkError, available
 from machine import describe_machine
-from tables import markdown
+from tables import markdown, page
 
 SECTIONS = {
     "training": training.measure,
@@ -35,6 +35,9 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=Path("build/pretrained"), help="keeps exported models")
     parser.add_argument("--results", type=Path, metavar="FILE.json", help="updated after each section")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="speeds against the fastest peer")
+    parser.add_argument(
+        "--page", type=Path, metavar="FILE.md", help="the printed tables, as a page of the docs"
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -66,12 +69,14 @@ def main() -> None:
                 results.save(sections, options.results)
         if name in sections:
             print(markdown(name, sections[name]), flush=True)
+    sections = {name: sections[name] for name in SECTIONS if name in sections}
+    if options.page:
+        options.page.parent.mkdir(parents=True, exist_ok=True)
+        options.page.write_text(page(sections), "utf-8")
     if options.chart and available("matplotlib", "The chart"):
         from chart import draw
 
-        draw(
-            (table for name in SECTIONS if name in sections for table in sections[name].tables), options.chart
-        )
+        draw((table for section in sections.values() for table in section.tables), options.chart)
 
 
 if __name__ == "__main__":

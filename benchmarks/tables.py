@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from results import Limit, Race, Section, Table
 
@@ -90,3 +90,11 @@ def _table(table: Table) -> str:
 def markdown(name: str, section: Section) -> str:
     parts = [f"## {name.capitalize()}", _paragraph(section.conditions), *map(_table, section.tables)]
     return "\n\n".join(parts) + "\n"
+
+
+def page(sections: Mapping[str, Section]) -> str:
+    heading = (
+        "# Speed\n\n`make bench` writes this page. [Performance](performance.md) has the method, and the "
+        "reasons for what is missed.\n"
+    )
+    return "\n".join([heading, *(markdown(name, section) for name, section in sections.items())])

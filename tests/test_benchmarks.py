@@ -89,5 +89,6 @@ def test_results_are_kept_printed_and_drawn(bench, tmp_path):
     text = bench("tables").markdown("all", section)
     assert "| 2 ms (4.0× floor) | 8 ms | 3 ms | 1 ms | 500 µs | **1.50×** fast | 2×: **missed** |" in text
     assert "| Import | 50 ms | 100 ms: met |" in text
+    assert bench("tables").page({"all": section}).endswith(text)
     bench("chart").draw(section.tables, tmp_path / "chart.svg")
     assert {"Title", "Work", "1.50×"} <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())

@@ -1,5 +1,6 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -49,7 +50,8 @@ def test_the_chrome_trace_has_threads_batches_and_names_as_they_were_given(tmp_p
         thread.join()
     profile.export(tmp_path / "trace.json")
     batch, block, *steps = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert (batch["name"], block["name"]) == ("batch", name)
+    assert (batch["name"], block["name"]) == ("ProfileStep", name)
+    assert batch["tid"] != block["tid"]
     assert [(event["cat"], event["name"]) for event in steps] == [
         (s.kernel, str(s)) for s in plan.steps()
     ] * 2
@@ -64,6 +66,23 @@ def test_hooks_and_traced_functions_show():
     with profiler.Profiler() as profile:
         step(oarlock.ones([1, 3]))
     assert "python callback" in profile.table()
+
+
+def test_a_kernel_that_changes_during_a_profile_is_named_anew():
+    layer = nn.Linear(8, 4)
+    plan, feed = prepare(layer, normal(3, 8))
+    with profiler.Profiler() as profile:
+        plan(feed)
+        oarlock.incubate.asp.prune_model(layer)
+        plan(feed)
+        plan(feed)
+    calls = {row.kernel: row.calls for row in profile.times()}
+    assert calls == {"native dense product": 1, "native sparse 2:4 product": 2}
+
+
+def test_an_event_ends_on_the_thread_where_it_began():
+    with profiler.RecordEvent("x") as event, ThreadPoolExecutor(1) as other:
+        assert "has not begun on this thread" in str(other.submit(event.end).exception())
 
 
 def test_misuse_is_explained():

@@ -1,8 +1,10 @@
 """An eager step that runs as a plan does what the op-by-op step does, whatever changes between steps."""
 
 import copy
+import gc
 import itertools
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +68,37 @@ def assert_as_unplanned(scenario, make=RULES["adam"]):
 def test_each_rule_is_planned_once(make, plans):
     assert_as_unplanned(lambda model, rule: rule.set_lr(0.03), make)
     assert [plan is not None for plan in plans] == [False, True]
+
+
+def test_each_of_many_groups_is_planned_once(plans):
+    model = mlp(*[8] * 8)
+    train(model, optimizer.Adam(parameters=[{"params": [one]} for one in model.parameters()]), steps=40)
+    assert [plan is not None for plan in plans] == [True] * 14
+
+
+def test_a_dropped_model_is_freed_without_the_cycle_collector():
+    model = mlp(8, 8, 3)
+    gc.disable()
+    try:
+        train(model, optimizer.Adam(parameters=model.parameters()))
+        weight = weakref.ref(storage_of(model[0].weight))
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_an_update_that_a_built_in_rule_reaches_through_super_is_not_frozen():
+    class Scaled(optimizer.Adam):
+        scale = 0.0
+
+        def update(self, parameter, grad, rate, state, options):
+            return super().update(parameter, grad, rate * self.scale, state, options)
+
+    class ScaledW(optimizer.AdamW, Scaled):
+        pass
+
+    assert_as_unplanned(lambda model, rule: setattr(rule, "scale", 1.0), ScaledW)
 
 
 def follow_scheduler(model, rule):

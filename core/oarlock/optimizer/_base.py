@@ -81,7 +81,9 @@ class Optimizer(abc.ABC):
         self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
         self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
         self._state: dict[Tensor, dict[str, Tensor]] = {}
-        self._plans = EagerPlans()
+        by_group = {id(options): EagerPlans() for options in self._groups.values()}
+        self._plans = {parameter: by_group[id(options)] for parameter, options in self._groups.items()}
+        self._ungrouped_plans = EagerPlans()
         for own in (self._defaults, *self._groups.values()):
             self.slots(own)
 
@@ -249,7 +251,7 @@ class Optimizer(abc.ABC):
 
     def _update_group(self, pairs: Iterable[tuple[Tensor, Tensor]], group: Options) -> None:
         """In eager mode, the updates that are known to be pure run together as one compiled plan."""
-        plans = oarlock.in_dynamic_mode() and is_pure(self.update) and is_pure(self.rate_for)
+        plans = oarlock.in_dynamic_mode() and is_pure(self, "update") and is_pure(self, "rate_for")
         waiting, keys, grads = [], [], []
         for parameter, grad in pairs:
             options = self.options_for(parameter, group)
@@ -265,8 +267,10 @@ class Optimizer(abc.ABC):
                 self._update(parameter, grad, options)
             return []
 
-        if self._plans.run(tuple(keys), update_all, grads) is None:
-            update_all(grads)
+        if waiting:
+            own_plans = self._plans.get(waiting[0][0], self._ungrouped_plans)
+            if own_plans.run(tuple(keys), update_all, grads) is None:
+                update_all(grads)
 
     def _update(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
         variables = {"": parameter, **self._slots_of(parameter)}

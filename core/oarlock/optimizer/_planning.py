@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,8 +28,15 @@ def pure(method: Method) -> Method:
     return method
 
 
-def is_pure(bound_method: object) -> bool:
-    return getattr(bound_method, "__func__", None) in _PURE
+def is_pure(owner: object, name: str) -> bool:
+    """Whether a method is marked, and so is every other that it may reach through `super()`."""
+    return getattr(getattr(owner, name), "__func__", None) in _PURE and _all_pure(type(owner).__mro__, name)
+
+
+@functools.lru_cache(64)
+def _all_pure(classes: tuple[type, ...], name: str) -> bool:
+    methods = [vars(one)[name] for one in classes if name in vars(one)]
+    return all(method in _PURE or getattr(method, "__isabstractmethod__", False) for method in methods)
 
 
 def plan_key(parameter: Tensor, grad: Tensor, options: Options) -> Hashable:

@@ -34,6 +34,7 @@ def compile_function(function: Function, specs: Sequence[Spec], place: str) -> F
     names = [f"input_{index}" for index in range(len(specs))]
     with tracing(program), overriding(thread, trace=None):
         results = function([data(name, *spec) for name, spec in zip(names, specs, strict=True)])
+    program._forget_tensors()
     if any(storage.device != place for storage in program._captured):
         return None
     if device.added and _uses_any(device.added, program._nodes, program.clone()):

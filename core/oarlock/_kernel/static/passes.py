@@ -107,17 +107,17 @@ def copy_before_viewing_variables(nodes: Sequence[Node], scratch: Program) -> li
 
 def expand_composites(nodes: Sequence[Node], scratch: Program, device: Device) -> list[Node]:
     """Replace a composite op by its parts where it has no kernel, or where the parts can be compiled."""
+    return [part for node in nodes for part in _expanded(node, scratch, device)]
 
-    def expand(node: Node) -> list[Node]:
-        has_kernel = node.op.name in device.kernels
-        settled = has_kernel and (device.compiler is None or is_constant(node))
-        if node.op.decomposition is None or settled or is_compiled(node, device):
-            return [node]
-        parts = [piece for part in _parts_of(node, scratch) for piece in expand(part)]
-        parts_compile = all(is_compiled(part, device) or is_constant(part) for part in parts)
-        return parts if parts_compile or not has_kernel else [node]
 
-    return [part for node in nodes for part in expand(node)]
+def _expanded(node: Node, scratch: Program, device: Device) -> list[Node]:
+    has_kernel = node.op.name in device.kernels
+    settled = has_kernel and (device.compiler is None or is_constant(node))
+    if node.op.decomposition is None or settled or is_compiled(node, device):
+        return [node]
+    parts = expand_composites(_parts_of(node, scratch), scratch, device)
+    parts_compile = all(is_compiled(part, device) or is_constant(part) for part in parts)
+    return parts if parts_compile or not has_kernel else [node]
 
 
 def is_compiled(node: Node, device: Device) -> bool:

@@ -72,6 +72,7 @@ class Plan:
         self._device = device
         self._fetches = list(zip(fetches, _shares_memory(fetches, nodes), strict=True))
         self._variables = Variables(scratch, nodes, fetches, device.backend.device)
+        scratch._forget_tensors()
         self._steps = self._compile(nodes, fetches)
         self._hooked_leaves = program._leaves if any(map(passes.is_callback, nodes)) else None
         others = (*program._unreached, *(one for one in program.all_parameters() if one._storage.value))

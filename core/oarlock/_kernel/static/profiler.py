@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 import time
 from collections import defaultdict
 from contextlib import ContextDecorator
@@ -12,15 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.files import file_path, write_atomically
 from oarlock._kernel.state import process
-from oarlock._kernel.static.timeline import Timeline
+from oarlock._kernel.static.timeline import Span, Timeline
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
-    from oarlock._kernel.static.timeline import Span
-
 _UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _NAMED_BLOCK = "named block"
+_STEP_TRACK = 0  # in place of a thread, since batches need not nest with its blocks
 
 
 class StepTime(NamedTuple):
@@ -59,7 +59,7 @@ class Profiler:
         if process.timeline is not self._timeline:
             raise RuntimeError("this profiler is not running; start() it first")
         start, self._mark = self._mark, time.perf_counter()
-        self._timeline.add("batch", start, self._mark)
+        self._timeline.spans.append(Span("ProfileStep", start, self._mark, _STEP_TRACK))
 
     def __enter__(self) -> Self:
         self.start()
@@ -126,20 +126,17 @@ class RecordEvent(ContextDecorator):
 
     def __init__(self, name: str) -> None:
         self.name = str(name)
-        self._starts: list[float] = []
+        self._starts: defaultdict[int, list[float]] = defaultdict(list)  # by thread
 
     def begin(self) -> None:
-        self._starts.append(time.perf_counter())
+        self._starts[threading.get_ident()].append(time.perf_counter())
 
     def end(self) -> None:
-        if not self._starts:
-            raise RuntimeError(f"the event {self.name!r} has not begun; call begin() first")
-        start = self._starts.pop()
+        if not (starts := self._starts[threading.get_ident()]):
+            raise RuntimeError(f"the event {self.name!r} has not begun on this thread; call begin() first")
+        start = starts.pop()
         if (timeline := process.timeline) is not None:
             timeline.add(self.name, start, time.perf_counter())
-
-    def _recreate_cm(self) -> Self:
-        return type(self)(self.name)  # a decorated function may run on several threads at once
 
     def __enter__(self) -> Self:
         self.begin()

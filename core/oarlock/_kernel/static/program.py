@@ -258,6 +258,10 @@ class Program:
         tensor = self._tensors[value.name] = tensors.Tensor._wrap(self._storage_for(value))
         return tensor
 
+    def _forget_tensors(self) -> None:
+        """For a program that no user sees: without their cycles, it lets go of its variables at once."""
+        self._tensors.clear()
+
     def _storage_for(self, value: Value) -> Storage:
         storage = Storage(value.spec, None, process.device)
         storage.value, storage.program = value, self

@@ -31,7 +31,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self._lines: dict[int, tuple[SegmentRunner, Sequence[PlanLine]]] = {}
+        self._lines: dict[int, tuple[SegmentRunner, list[int], Sequence[PlanLine]]] = {}
 
     def start(self) -> None:
         with lock:
@@ -63,12 +63,14 @@ class Timeline:
             times.append(clock())
         else:
             results = in_steps(inputs, state, lambda: times.append(clock()))
-        if (known := self._lines.get(id(runner))) is None:  # only now, since a first run chooses its kernels
+        # Described only now, since a run chooses its kernels, and again whenever weights have been replaced.
+        known, arrays = self._lines.get(id(runner)), [id(storage.array) for storage in state.values()]
+        if known is None or known[1] != arrays:
             lines = compiled.describe(state)
             if in_steps is None and len(lines) > 1:
                 kernels = ", ".join(dict.fromkeys(line.kernel for line in lines))
                 lines = [PlanLine([node for line in lines for node in line.nodes], kernels)]
-            known = self._lines[id(runner)] = runner, lines
-        for line, start, end in zip(known[1], times, times[1:], strict=False):
+            known = self._lines[id(runner)] = runner, arrays, lines
+        for line, start, end in zip(known[2], times, times[1:], strict=False):
             self.add(line, start, end)
         return results

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import sys
 import threading
@@ -95,14 +94,9 @@ def _yield_function() -> int:
     return ctypes.cast(function, _ADDRESS).value or 0
 
 
-_creating = threading.Lock()
-
-
-@functools.cache
-def _the_pool() -> Pool:
-    return Pool()
+_pools: dict[None, Pool] = {}
 
 
 def get_pool() -> Pool:
-    with _creating:
-        return _the_pool()
+    # No lock, which a forked child could find taken. If two threads race, one pool is never started.
+    return _pools.get(None) or _pools.setdefault(None, Pool())

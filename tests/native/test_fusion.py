@@ -38,8 +38,10 @@ def test_a_sum_that_broadcasts_along_the_other_axis_is_not_fused():
     assert_as_on_numpy(lambda x: x.exp() / x.exp().sum(-1), normal(20, 20))
 
 
-def test_a_fused_maximum_of_nothing_is_numpys_error():
-    plan, feed = prepare(F.softmax, normal(3, 0))
+@pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.parametrize("function", [F.softmax, lambda x: x.max(1), lambda x: x.T.max(0)])
+def test_a_maximum_of_nothing_is_numpys_error(function, rows):
+    plan, feed = prepare(function, normal(rows, 0))
     with pytest.raises(ValueError, match="zero-size"):
         plan(feed)
 
@@ -108,3 +110,8 @@ def test_transposing_other_types(dtype):
     for actual, order in zip(plan(feed), [(2, 0, 1), (1, 0, 2)], strict=True):
         np.testing.assert_array_equal(actual, x.transpose(order))
     assert kernels(plan) == ["native transposition"] * 2
+
+
+def test_relu_gives_no_negative_zero():
+    plan, feed = prepare(F.relu, np.float32([-0.0, -1, 0]))
+    assert not np.signbit(plan(feed)[0]).any()

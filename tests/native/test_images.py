@@ -49,6 +49,12 @@ def test_the_gradients_of_any_convolution(
     assert "numpy" not in kernels(assert_as_on_numpy(convolve, x, weight))
 
 
+def test_an_infinite_weight_reaches_only_the_pixels_that_it_read():
+    weight = np.ones((1, 1, 3, 3), "float32")
+    weight[0, 0, 0, 0] = np.inf
+    assert_as_on_numpy(with_gradients(F.conv2d), np.ones((1, 1, 4, 4), "float32"), weight)
+
+
 def test_a_stride_longer_than_the_image():
     convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, stride=7, padding=1))
     assert "numpy" not in kernels(assert_as_on_numpy(convolve, normal(2, 3, 2, 4), normal(5, 3, 3, 3)))

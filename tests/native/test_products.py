@@ -115,3 +115,15 @@ def test_a_new_batch_size_compiles_no_new_plan():
             exe.run(main, {"x": x}, [out])[0], nn.functional.relu(layer(oarlock.to_tensor(x))).sum(1)
         )
     assert exe.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_very_deep_product_does_not_drift(flipped):
+    x, y = np.ones((200_000, 7), "float32"), np.full((200_000, 19), 0.1, "float32")
+    plan, feed = prepare(lambda x, y: oarlock.matmul(x, y, flipped), x if flipped else x.T, y)
+    assert kernels(plan) == ["native dense product"]
+    np.testing.assert_allclose(plan(feed)[0], np.full((7, 19), 20_000), rtol=2e-5)  # one running sum: 2e-3
+
+
+def test_a_very_deep_product_keeps_its_bias():
+    check(layer_of(9001, 21), normal(7, 9001), "dense")

@@ -29,7 +29,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "abs": lambda x: x.intrinsic("fabs") if x.is_float else maths.maximum(x, -x),
     "maximum": maths.maximum,
     "minimum": maths.minimum,
-    "relu": lambda x: x.at_least(0),
+    "relu": lambda x: (x <= 0).choose(0, x),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "square": lambda x: x * x,
     "equal": lambda x, y: x.compare("==", y),

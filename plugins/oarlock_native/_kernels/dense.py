@@ -123,7 +123,8 @@ def _tile(
 ) -> None:
     """Add one block's products to a vector at each of `starts` in each row of `results`."""
     (columns, pace), (front, levels), bias = k.sizes("columns pace"), block, k.buffer("bias")
-    known = (front > 0).choose(columns, k.size("bias_count"))
+    apart = (front > 0) & (k.size("blocks_apart") > 0)  # this block is summed from zero, and then added
+    known = (front > 0).choose(apart.choose(0, columns), k.size("bias_count"))
     masks = [first_lanes(known - start, k.lanes) for start in starts]
     sources = [bias.unless(front > 0, result) for result in results]
     tile = [
@@ -156,6 +157,10 @@ def _tile(
                     offset = k.after([total.get() for total in sums], offset)
 
     masks = [first_lanes(columns - start, k.lanes) for start in starts]
+    with k.when(apart):
+        for sums, result in zip(tile, results, strict=True):
+            for total, start, mask in zip(sums, starts, masks, strict=True):
+                total.set(total.get() + (result + start).load_where(mask))
     for whole in [False] if k.target.has("avx512f") else k.either(starts[-1] + k.lanes <= columns):
         for sums, result in zip(tile[::-1], results[::-1], strict=True):  # a row goes after its repeats
             for total, start, mask in zip(sums, starts, masks, strict=True):

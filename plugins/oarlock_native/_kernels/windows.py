@@ -22,6 +22,15 @@ def pad_images(k: KernelBuilder) -> None:
 
 
 @kernel
+def require_finite(k: KernelBuilder) -> None:
+    """Declines NaN and infinity among the `count` elements of `source`."""
+    unusual = k.variable(k.vector(0))
+    for index, count in k.vectors(*k.share(k.size("count")), k.lanes):
+        unusual.set(unusual.get() + zero_if_finite([(k.buffer("source") + index).load(k.lanes, count)]))
+    k.decline_if(unusual.get().compare("!=", 0).any())
+
+
+@kernel
 def pack_windows(k: KernelBuilder) -> None:
     """Windows as the sparse product's panels, `[panel][depth][width]`. NaN and infinity are declined.
 

@@ -1,6 +1,6 @@
 """Whether a pruned weight runs on the sparse kernel or the dense one, which is settled by timing both.
 
-The two add the same products in the same order, so the choice never changes a result.
+The two add the same products in the same order, so with finite inputs the choice never changes a result.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class SparseOrDense(StepWithEpilogue):
             and _dense_is_faster(lowering, product, layout)
         ):
             self._dense_at.add(product.rows)
-            layout = None
+            return [dense_launch(lowering, product, in_order=True)]
         return _launches(lowering, product, layout)
 
 

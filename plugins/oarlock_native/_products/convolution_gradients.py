@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock.extension import resolve
 from oarlock_native._commands import Inside
+from oarlock_native._kernels.windows import require_finite
 from oarlock_native._lowering import Step
 from oarlock_native._memory import ceil_div
 from oarlock_native._products.operands import Offsets, Product
@@ -79,8 +80,12 @@ class InputGradientStep(StepWithEpilogue):
         starts = [min((shift for one in own for shift in one.shifts), default=0) for own in phases]
         stops = [max((len(one.pixels) + s for one in own for s in one.shifts), default=0) for own in phases]
         padded = Padded.spanning(lowering, grad, starts, stops)
-        by_taps, tap_size = lowering.temporary(4 * math.prod(shape)), shape[0] * shape[1]
+        count, tap_size = math.prod(shape), shape[0] * shape[1]
+        by_taps = lowering.temporary(4 * count)
         launches = [*padded.launches, *transposing(lowering, weight, by_taps, shape, (2, 3, 0, 1))]
+        if padded.launches:  # those zeros, times an infinite weight, would be NaN
+            tasks = lowering.tasks(count / 4, count)
+            launches.append(require_finite(lowering.target).launch(tasks, source=by_taps, count=count))
 
         result, epilogue = self.destination(lowering)
         is_strided, own_taps, own_pixels = math.prod(stride) > 1, by_taps, result

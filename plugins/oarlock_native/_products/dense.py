@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from oarlock_native._products.operands import Product
 
 _TALLEST_TASK = 512
+_LONGEST_SUM = 1 << 13  # a running sum of more terms drifts
 
 
 def _even_part(total: int, most: int, multiple: int = 1) -> int:
@@ -33,7 +34,8 @@ def _tile(target: Target, form: LeftForm, rows: int, panels: int) -> tuple[int, 
     return (6, 2) if wide_waste < 1.1 else (6 if form == "indexed" else 8, 1)
 
 
-def dense_launch(lowering: Lowering, product: Product) -> Launch:
+def dense_launch(lowering: Lowering, product: Product, *, in_order: bool = False) -> Launch:
+    """With `in_order`, even a deep product is one running sum, as it is in the sparse kernels."""
     rows, depth, columns, stacks, target = (
         product.rows,
         product.depth,
@@ -86,5 +88,6 @@ def dense_launch(lowering: Lowering, product: Product) -> Launch:
         task_rows=task_rows,
         task_panels=task_tiles * tile_panels,
         pace=pace,
+        blocks_apart=int(depth > _LONGEST_SUM and not in_order),
         **product.arguments() | sizes | right,
     )

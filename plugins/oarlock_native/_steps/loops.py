@@ -105,7 +105,9 @@ class LoopStep(Step):
         rows, width, arguments = loop.arguments(lowering)
         cycles = rows * width * (len(loop.operands) + 2 * len(loop.results) + len(loop.chain.terms)) / 8
         kernel, units = (
-            (by_rows, rows) if self._reduces else (elementwise, ceil_div(rows * width, ELEMENTS_IN_A_SHARE))
+            (by_rows, rows or 1)
+            if self._reduces
+            else (elementwise, ceil_div(rows * width, ELEMENTS_IN_A_SHARE))
         )
         return [kernel(lowering.target, loop.chain).launch(lowering.tasks(cycles, units), **arguments)]
 

@@ -46,14 +46,14 @@ class ReductionStep(Step):
 def reducing(
     lowering: Lowering, name: str, source: Hashable, result: Hashable, outer: int, length: int, inner: int
 ) -> Launch:
-    """Along the middle axis of `[outer, length, inner]`."""
+    """Along the middle axis of `[outer, length, inner]`. A task always runs, to decline an empty maximum."""
     cycles = outer * length * inner / 3
     if inner == 1:
         terms = Term(None, (), "float32", True), Term(name, (0,), "float32", False)
         arguments = {"operand0": source, "stride0_0": length, "result0": result}
         kernel = by_rows(lowering.target, Chain(terms, ((1, False),), 1))
-        return kernel.launch(lowering.tasks(cycles, outer), rows=outer, width=length, **arguments)
-    tasks = lowering.tasks(cycles, outer * ceil_div(inner, _NARROWEST_STRIP))
-    strip = min(round_up(ceil_div(inner * min(outer, tasks), max(tasks, 1)) or 1, 16), WIDEST_STRIP)
+        return kernel.launch(lowering.tasks(cycles, max(outer, 1)), rows=outer, width=length, **arguments)
+    tasks = lowering.tasks(cycles, max(outer * ceil_div(inner, _NARROWEST_STRIP), 1))
+    strip = min(round_up(ceil_div(inner * min(outer, tasks), tasks) or 1, 16), WIDEST_STRIP)
     sizes = {"outer": outer, "length": length, "inner": inner, "strip": strip}
     return reduce_columns(lowering.target, name).launch(tasks, source=source, result=result, **sizes)

@@ -35,8 +35,20 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
         gradients = oarlock.grad(features.square().sum(), [images, *convolutions.parameters()])
         return [features @ features.transpose([0, 1, 3, 2]), features.transpose([1, 0, 2, 3]), *gradients]
 
+    def updating(rows, ids):
+        table = oarlock.zeros([37, 13])
+        totals, first = oarlock.autograd.RowSparseTensor(ids, rows, table.shape).row_totals()
+        return [totals, first.astype("float32"), oarlock.index_add(table.T, ids, 1, rows.T)]
+
     cases = [(convolving, normal(3, 3, 11, 38))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]
+    cases += [(updating, normal(rows, 13), np.arange(rows) * 6 % 37) for rows in row_counts]
     for function, *arrays in cases:
         eager = function(*map(oarlock.to_tensor, arrays))
         yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)
+
+    table, rows, ids = oarlock.zeros([5, 13]), normal(3, 13), np.array([4, 0, 2])
+    storage = oarlock.extension.storage_of(table)
+    storage.array, storage.exclusive = place(table.numpy()), True
+    run_as_plan(lambda rows, ids: oarlock.extension.assign_rows(table, ids, rows), place(rows), place(ids))
+    yield table.numpy()[ids], rows

@@ -8,7 +8,13 @@ from oarlock.extension import fuse_elementwise, merge_runs
 from oarlock_native._products.convolution import ConvolutionStep
 from oarlock_native._products.convolution_gradients import InputGradientStep, WeightGradientStep
 from oarlock_native._products.step import ProductStep
-from oarlock_native._steps.indexing import GatherStep, OneHotStep
+from oarlock_native._steps.indexing import (
+    AssignRowsStep,
+    FirstMentionsStep,
+    GatherStep,
+    OneHotStep,
+    ScatterAddStep,
+)
 from oarlock_native._steps.loops import LoopStep, StepWithEpilogue
 from oarlock_native._steps.movement import CopyStep, TransposeStep, ViewStep
 from oarlock_native._steps.pooling import PoolingStep
@@ -33,6 +39,9 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     CopyStep,
     GatherStep,
     OneHotStep,
+    ScatterAddStep,
+    AssignRowsStep,
+    FirstMentionsStep,
 )
 
 

@@ -59,7 +59,7 @@ class Lowering:
 
 
 class Step(abc.ABC):
-    """A group of nodes that the kernels can run. One that assigns never declines its inputs."""
+    """A group of nodes that the kernels can run. One that assigns declines only what is an error."""
 
     kind: ClassVar[str]
 

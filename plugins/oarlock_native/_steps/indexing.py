@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from oarlock_native._kernels.indexing import gather_rows, one_hot
+from oarlock_native._kernels.indexing import add_rows, first_mentions, gather_rows, one_hot, put_rows
 from oarlock_native._lowering import Step
 from oarlock_native._steps.movement import is_in_words, words_from
 
@@ -61,3 +61,89 @@ class GatherStep(Step):
             wrap=shape[axis] if self.node.attributes["wraps"] else 0,
         )
         return [launch]
+
+
+def _has_a_row_for_each_position(node: Node, axis: int) -> bool:
+    """Whether a node that writes rows has one index tensor, and nothing to broadcast."""
+    if len(node.inputs) != 3:
+        return False
+    table, rows, indices = (value.spec for value in node.inputs)
+    chosen = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    # Two free sizes with different names may be equal, or one of them may be 1.
+    return indices.dtype.name in _INDEX_TYPES and rows.shape == chosen
+
+
+class ScatterAddStep(Step):
+    """`scatter_add` along one axis, as for an embedding's gradient."""
+
+    kind = "scatter"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return (
+            node.op.name == "scatter_add"
+            and node.inputs[0].spec.dtype.name == "float32"
+            and _has_a_row_for_each_position(node, node.attributes["axis"])
+        )
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (source, updates, indices), axis = self.node.inputs, self.node.attributes["axis"]
+        shape, count = lowering.shape(source.spec.shape), math.prod(lowering.shape(indices.spec.shape))
+        outer, words = math.prod(shape[:axis]), words_from(lowering, source, axis + 1)
+        if not outer:
+            outer, words = 1, 0
+        launch = add_rows(lowering.target, indices.spec.dtype.name).launch(
+            lowering.tasks(outer * (count * (words / 2 + 10) + shape[axis] * words / 4), outer),
+            source=source,
+            updates=updates,
+            indices=indices,
+            result=self.node.outputs[0],
+            outer=outer,
+            count=count,
+            length=shape[axis],
+            words=words,
+            wrap=shape[axis] if self.node.attributes["wraps"] else 0,
+        )
+        return [launch]
+
+
+class AssignRowsStep(Step):
+    kind = "row update"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return (
+            node.op.name == "assign_rows"
+            and is_in_words(node.inputs[0])
+            and node.inputs[0] not in node.inputs[1:]
+            and _has_a_row_for_each_position(node, 0)
+        )
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        table, values, indices = self.node.inputs
+        launch = put_rows(lowering.target, indices.spec.dtype.name).launch(
+            1,
+            table=table,
+            values=values,
+            indices=indices,
+            count=math.prod(lowering.shape(indices.spec.shape)),
+            length=lowering.shape(table.spec.shape)[0],
+            words=words_from(lowering, table, 1),
+            wrap=0,
+        )
+        return [launch]
+
+
+class FirstMentionsStep(Step):
+    kind = "hash table"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return node.op.name == "first_mentions" and node.inputs[0].spec.dtype.name == "int64"
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (keys,), (result,) = self.node.inputs, self.node.outputs
+        (count,) = lowering.shape(keys.spec.shape)
+        bits = count.bit_length() + 1
+        table, kernel = lowering.temporary(8 << bits), first_mentions(lowering.target)
+        return [kernel.launch(1, keys=keys, result=result, table=table, count=count, bits=bits)]

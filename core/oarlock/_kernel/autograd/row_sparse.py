@@ -6,10 +6,10 @@ import functools
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from oarlock._kernel.dims import Size
-from oarlock._kernel.functions.sorting import equal_runs
+from oarlock._kernel.functions.sorting import FIRST_MENTIONS
 from oarlock._kernel.ops.creation import arange, full_on, zeros_like
 from oarlock._kernel.ops.elementwise import Operand, where
-from oarlock._kernel.ops.gathering import SCATTER, SCATTER_ADD
+from oarlock._kernel.ops.gathering import SCATTER_ADD
 from oarlock._kernel.ops.movement import RESHAPE
 from oarlock._kernel.ops.slicing import concat
 from oarlock._kernel.ops.views import as_view
@@ -92,10 +92,11 @@ class RowSparseTensor(Tensor):
 
         Their sizes do not depend on the data, so a plan computes them without a pause.
         """
-        order, starts, ranks = equal_runs(self._indices)
-        totals = SCATTER_ADD(zeros_like(self._values), self._values, ranks, axis=0, wraps=False)[ranks]
-        first = SCATTER(zeros_like(starts), starts, order, axis=0, wraps=False)
-        return totals, first.reshape([-1] + [1] * (self.ndim - 1))
+        first = FIRST_MENTIONS(self._indices)
+        # After a hook, the two counts of rows are separate symbols. A compiler must see that they are one.
+        values = RESHAPE(self._values, shape=(*first.spec.shape, *self.spec.shape[1:]))
+        totals = SCATTER_ADD(zeros_like(values), values, first, axis=0, wraps=False)[first]
+        return totals, (first == arange(first.spec.shape[0])).reshape([-1] + [1] * (self.ndim - 1))
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> RowSparseTensor:
         """With each row's total passed through `function`, at its first mention, and zeros at the others."""

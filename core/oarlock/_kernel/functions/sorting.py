@@ -6,12 +6,13 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.arguments import named, require_choice
-from oarlock._kernel.dtypes import DTypeLike
+from oarlock._kernel.dtypes import DTypeLike, int64
 from oarlock._kernel.functions.selecting import take_along_axis
+from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import arange, ones_like, zeros_like
 from oarlock._kernel.ops.gathering import ARGSORT, SCATTER, SCATTER_ADD
 from oarlock._kernel.ops.slicing import SLICE
-from oarlock._kernel.shapes import as_axis
+from oarlock._kernel.shapes import Spec, as_axis
 
 if TYPE_CHECKING:
     from oarlock._kernel.tensor import Tensor
@@ -42,12 +43,21 @@ def topk(
     return take_along_axis(x, positions, axis), positions
 
 
-def equal_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _equal_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A list's sorting order; which of the sorted start a new value; and the rank of each one's value."""
     order = argsort(x)
     ordered, positions = x[order], arange(x.spec.shape[0])
     starts = (ordered != ordered[positions - 1]) | (positions == 0)
     return order, starts, SCATTER(zeros_like(order), starts.cumsum(0) - 1, order, axis=0, wraps=False)
+
+
+def _first_mentions(x: Tensor) -> Tensor:
+    ranks, backwards = _equal_runs(x)[2], x.spec.shape[0] - 1 - arange(x.spec.shape[0])
+    return SCATTER(zeros_like(ranks), backwards, ranks[backwards], axis=0, wraps=False)[ranks]
+
+
+FIRST_MENTIONS = Op("first_mentions", lambda x: Spec(x.shape, int64), decomposition=_first_mentions)
+"""For each element of a list, the position of the first that equals it. Only updates need it."""
 
 
 @named
@@ -62,7 +72,7 @@ def unique(
     """The distinct values, sorted. On request also where each is first, each element's, and their counts."""
     require_choice("axis", axis, None)
     flat = x.detach().flatten()
-    order, starts, ranks = equal_runs(flat)
+    order, starts, ranks = _equal_runs(flat)
     firsts = order[starts]
     extras = [firsts] * return_index + [ranks] * return_inverse
     if return_counts:

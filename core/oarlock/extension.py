@@ -18,7 +18,14 @@ from oarlock._kernel.ops.registry import find_op
 from oarlock._kernel.ops.training import by_mode
 from oarlock._kernel.plugins.discovery import PluginRecord
 from oarlock._kernel.plugins.manager import notify
-from oarlock._kernel.plugins.offers import list_plugins, model_format_for, plugin_commands, startup_strategies
+from oarlock._kernel.plugins.namespaces import lazy_attributes
+from oarlock._kernel.plugins.offers import (
+    fleets,
+    list_plugins,
+    model_format_for,
+    plugin_commands,
+    startup_strategies,
+)
 from oarlock._kernel.randomness import host_generator
 from oarlock._kernel.shapes import (
     Shape,
@@ -83,6 +90,7 @@ __all__ = [
     "find_op",
     "find_pattern",
     "fire_save_pre_hooks",
+    "fleets",
     "fuse_elementwise",
     "host_generator",
     "is_float",
@@ -92,6 +100,7 @@ __all__ = [
     "isolated",
     "keep_with_program",
     "larger",
+    "lazy_attributes",
     "lifetimes",
     "list_plugins",
     "merge_runs",

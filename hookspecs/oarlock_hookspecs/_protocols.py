@@ -94,7 +94,7 @@ class StartupStrategy(Protocol):
     """Gives a run's variables their first values."""
 
     def startup(self, context: Any, /) -> None:
-        """Initialise or load the model that `context` describes."""
+        """Initialise or load the model that `context` describes, and set its status to "train_pass"."""
 
 
 class ModelFormat(Protocol):

@@ -31,6 +31,7 @@ __all__ = [
     "oarlock_backends",
     "oarlock_backward_final",
     "oarlock_commands",
+    "oarlock_fleets",
     "oarlock_gradient",
     "oarlock_kernels",
     "oarlock_load_post",
@@ -99,8 +100,8 @@ def oarlock_plan_compiler(backend: Backend) -> PlanCompiler | None:
 def oarlock_namespaces() -> Mapping[str, str] | None:
     """Mount modules inside oarlock: `{"oarlock.incubate.mine": "my_package"}`.
 
-    The module is imported when the name is first used. All answers are merged, and two for one name
-    are an error. `None` mounts nothing.
+    `"my_package:Name"` mounts one object. The module is imported when the name is first used. All answers
+    are merged, and two for one name are an error. `None` mounts nothing.
     """
 
 
@@ -134,6 +135,15 @@ def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy
     """Offer startup strategies by name, each as a class that is built with the run's context.
 
     All answers are merged, and two for one name are an error. `None` offers nothing.
+    """
+
+
+@_hookspec
+def oarlock_fleets() -> Mapping[str, type[Any]] | None:
+    """Offer ways for processes to train together, by `fleet_mode`, as subclasses of `oarlock.runner.Fleet`.
+
+    Offer a startup strategy of the same name too. All answers are merged, and two for one name are an
+    error. `None` offers nothing.
     """
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import oarlock
 from oarlock.extension import host_generator, require_choice
 
 if TYPE_CHECKING:
@@ -115,7 +116,10 @@ class BatchSampler(Sampler):
 
 
 class DistributedBatchSampler(BatchSampler):
-    """One rank's share of the batches. Its shuffle follows the epoch alone, and so is Paddle's."""
+    """One rank's share of the batches. Its shuffle follows the epoch alone, and so is Paddle's.
+
+    By default, the ranks are those of `oarlock.distributed`.
+    """
 
     def __init__(
         self,
@@ -126,7 +130,10 @@ class DistributedBatchSampler(BatchSampler):
         shuffle: bool = False,
         drop_last: bool = False,
     ) -> None:
-        self.nranks, self.local_rank, self.shuffle, self.epoch = num_replicas or 1, rank or 0, shuffle, 0
+        job = getattr(oarlock, "distributed", None) if None in (num_replicas, rank) else None
+        self.nranks = num_replicas or (job.get_world_size() if job else 1)
+        self.local_rank = (job.get_rank() if job else 0) if rank is None else rank
+        self.shuffle, self.epoch = shuffle, 0
         if not 0 <= self.local_rank < self.nranks:
             raise ValueError(f"rank must be from 0 to {self.nranks - 1}, but it is {rank}")
         super().__init__(None, range(-(-len(dataset) // self.nranks)), False, batch_size, drop_last)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.plugins.manager import table
 from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
@@ -20,25 +20,49 @@ def _mounted() -> dict[str, str]:
     return table("namespaces", lambda: merge_offers("oarlock_namespaces", "namespace"))
 
 
-def mounted_attributes(package: str) -> Callable[[str], ModuleType]:
+def mounted_attributes(package: str) -> Callable[[str], Any]:
     """A module-level `__getattr__` that finds what is mounted in `package`."""
 
-    def find(name: str) -> ModuleType:
+    def find(name: str) -> Any:
         missing = f"module {package!r} has no attribute {name!r}"
         if name.startswith("_"):  # tools probe for such names, and should not load the plugins
             raise AttributeError(missing)
         if (target := _mounted().get(f"{package}.{name}")) is None:
             raise AttributeError(f"{missing}.{absent_plugins_hint()}")
-        return importlib.import_module(target)
+        module, _, attribute = target.partition(":")
+        return (
+            getattr(importlib.import_module(module), attribute)
+            if attribute
+            else importlib.import_module(module)
+        )
 
     return find
+
+
+def lazy_attributes(
+    package: str, homes: Mapping[str, Sequence[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """`__getattr__` and `__dir__` for a package whose names, listed by submodule, are imported on first use.
+
+    Loading a plugin imports its package, so what that imports delays every program.
+    """
+    modules = {name: f"{package}.{home}" for home, names in homes.items() for name in names}
+
+    def find(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return vars(sys.modules[package]).setdefault(
+            name, getattr(importlib.import_module(modules[name]), name)
+        )
+
+    return find, lambda: sorted({*vars(sys.modules[package]), *modules})
 
 
 class _MountImporter:
     """Makes `import oarlock.incubate.asp` work. It is asked last, after the real files."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("oarlock.") or name not in _mounted():
+        if not name.startswith("oarlock.") or ":" in _mounted().get(name, ":"):
             return None
         return importlib.util.spec_from_loader(name, self)  # type: ignore[arg-type]
 

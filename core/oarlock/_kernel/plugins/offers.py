@@ -38,6 +38,11 @@ def startup_strategies() -> dict[str, Callable[[Any], StartupStrategy]]:
     return merge_offers("oarlock_startup_strategies", "startup strategy")
 
 
+def fleets() -> dict[str, Any]:
+    """The fleets of all plugins, by `fleet_mode`."""
+    return merge_offers("oarlock_fleets", "fleet")
+
+
 def model_format_for(extension: str) -> ModelFormat:
     """What a plugin offers for model files whose names end in `extension`."""
     formats: dict[str, ModelFormat] = merge_offers("oarlock_model_formats", "model format")

@@ -106,6 +106,11 @@ class Program:
         return tuple(self._nodes)
 
     @property
+    def kept(self) -> Sequence[KeptState]:
+        """What `extension.keep_with_program` was given: the Python state that a checkpoint must include."""
+        return tuple(self._kept)
+
+    @property
     def random_seed(self) -> int:
         return 0
 

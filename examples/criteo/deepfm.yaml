@@ -1,0 +1,46 @@
+# DeepFM on raw Criteo rows. The workspace has train.txt and test.txt:
+#   oarlock run examples/criteo/deepfm.yaml -o workspace=FOLDER
+# The same in two workers, with or without parameter servers:
+#   ... -o runner.train.class=local_cluster_train -o runner.train.worker_num=2 -o runner.train.fleet_mode=collective
+#   ... -o runner.train.class=local_cluster_train -o runner.train.worker_num=2 -o runner.train.distribute_strategy=geo
+workspace: .
+mode: [train, infer]
+
+dataset:
+- name: train
+  data_path: "{workspace}/train.txt"
+  format: criteo
+  dense_transform: log
+  batch_size: 64
+- name: test
+  data_path: "{workspace}/test.txt"
+  format: criteo
+  dense_transform: log
+  batch_size: 1024
+
+hyper_parameters:
+  optimizer:
+    class: Adam
+    learning_rate: 0.001
+  sparse_feature_number: 1000001
+  sparse_feature_dim: 9
+  fc_sizes: [128, 32]
+
+phase:
+- name: train
+  model: deepfm
+  dataset_name: train
+- name: test
+  model: deepfm
+  dataset_name: test
+
+runner:
+- name: train
+  class: train
+  phases: [train]
+  epochs: 2
+  save_checkpoint_path: "{workspace}/checkpoints"
+- name: infer
+  class: infer
+  phases: [test]
+  init_model_path: "{workspace}/checkpoints"

@@ -1,0 +1,134 @@
+"""A layer that each rank trains on its own data."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import oarlock
+from oarlock import Tensor, hookimpl
+from oarlock.extension import eager_mode, is_symbolic, require_choice, storage_of
+from oarlock.nn import Layer
+from oarlock_mpi._reducer import Group
+from oarlock_mpi._sharing import from_root, share_tensors
+from oarlock_mpi._world import world
+
+if TYPE_CHECKING:
+    from oarlock.optimizer import Optimizer
+
+
+class DataParallel(Layer):
+    """`layers`, with the first rank's values and masks, and with each gradient the mean over the ranks.
+
+    Args:
+        layers: The model. Every rank must wrap the same ones, in the same order.
+        strategy: Must be `None`.
+        comm_buffer_size: The size of a bucket, in MB.
+        last_comm_buffer_size: Has no effect.
+        find_unused_parameters: Has no effect, as they are always found.
+        group: Must be `None`.
+    """
+
+    def __init__(
+        self,
+        layers: Layer,
+        strategy: None = None,
+        comm_buffer_size: float = 25,
+        last_comm_buffer_size: float = 1,
+        find_unused_parameters: bool = False,
+        group: None = None,
+    ) -> None:
+        require_choice("strategy", strategy, None)
+        require_choice("group", group, None)
+        if not isinstance(layers, Layer):
+            raise TypeError(f"DataParallel takes a Layer, not {type(layers).__name__}")
+        if any(map(is_symbolic, layers.parameters())):
+            raise TypeError(
+                "DataParallel takes an eager Layer; for a Program, use distributed.CollectiveStartup"
+            )
+        super().__init__()
+        self._layers = layers
+        self._group = _Replica(layers, comm_buffer_size * (1 << 20))
+        if (reducer := world().reducer) is not None:
+            reducer.add(self._group, layers.parameters())
+            self._group.share(0)
+            oarlock.get_plugin_manager().register(self._group)
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return self._layers(*inputs, **options)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """In a block, gradients add up on this rank. The next backward takes the mean of the sums."""
+        before, self._group.is_paused = self._group.is_paused, True
+        try:
+            yield
+        finally:
+            self._group.is_paused = before
+
+    @contextlib.contextmanager
+    def join(self) -> Iterator[None]:
+        """Around a loop that ranks may leave at different steps. After it, all have the last one's state."""
+        yield
+        if (reducer := world().reducer) is not None:
+            reducer.settle("join")
+
+    def state_dict(
+        self, include_sublayers: bool = True, structured_name_prefix: str = ""
+    ) -> dict[str, Tensor]:
+        """The wrapped layer's, so that it loads without the wrapper."""
+        return self._layers.state_dict(include_sublayers, structured_name_prefix)
+
+
+class _Replica(Group):
+    """Also a plugin, to learn which optimizers a rank that has missed steps must catch up on."""
+
+    def __init__(self, layer: Layer, bucket_bytes: float) -> None:
+        self.bucket_bytes = bucket_bytes
+        self._layer = weakref.ref(layer)
+        self._parameters = weakref.WeakValueDictionary({id(one): one for one in layer.parameters()})
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._unclaimed: list[
+            Mapping[str, Any] | None
+        ] = []  # states of optimizers that have not stepped here
+        self._patterns: list[object] = []
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copy of the model, such as for a moving average, is no replica
+
+    @hookimpl
+    def oarlock_optimizer_step_pre(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+        if weakref.ref(optimizer) not in self._optimizers and any(
+            id(one) in self._parameters for one in parameters
+        ):
+            self._optimizers.append(weakref.ref(optimizer))
+            if self._unclaimed and (state := self._unclaimed.pop(0)) is not None:
+                optimizer.set_state_dict(state)
+
+    def _current_patterns(self) -> list[object]:
+        return [storage_of(one).pattern for one in self._parameters.values()]
+
+    def was_pruned(self) -> bool:
+        return any(
+            now is not then for now, then in zip(self._current_patterns(), self._patterns, strict=False)
+        )
+
+    def share(self, root: int) -> None:
+        layer, optimizers = self._layer(), [reference() for reference in self._optimizers]
+        share_tensors({} if layer is None else {**dict(layer.named_buffers()), **layer.state_dict()}, root)
+        self._patterns = self._current_patterns()
+        with eager_mode():
+            if world().rank == root:
+                from_root([one and _as_arrays(one.state_dict()) for one in optimizers], root)
+                return
+            states = from_root(None, root)
+            for optimizer, state in zip(optimizers, states, strict=False):
+                if optimizer is not None and state is not None:
+                    optimizer.set_state_dict(state)
+            self._unclaimed, self._patterns = states[len(optimizers) :], self._current_patterns()
+
+
+def _as_arrays(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.numpy() if isinstance(value, Tensor) else value for key, value in state.items()}

@@ -1,0 +1,84 @@
+"""Some of a phase's variables as eager tensors, with an optimizer of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import oarlock
+from oarlock import ParamAttr, Parameter, Tensor
+from oarlock.autograd import RowSparseTensor
+from oarlock.utils import unique_name
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock_runner import Phase
+
+Array: TypeAlias = "NDArray[Any]"
+Gradients: TypeAlias = "dict[str, Array | tuple[Array, Array]]"
+"""By parameter: an array or, for a table, row numbers and their values."""
+
+
+class Holding:
+    """Its variables, the optimizer's included, have the names that they have in the phase's main program."""
+
+    def __init__(self, phase: Phase, values: Mapping[str, Array], tables: tuple[str, ...]) -> None:
+        declared = phase.main_program.state_dict()
+        self.model = {name: _twin(name, declared[name], array) for name, array in values.items()}
+        self.variables = dict(self.model)
+        self.by_row = {
+            table: [table] for table in tables
+        }  # each table, with the state that has a row for each
+        self.copies: list[str] = []  # a table's other state, of which each of its holders has all
+        self.trained = [one.name for one, _ in phase.gradients if one.name in values]
+        if not self.trained:
+            return
+        assert phase.make_optimizer is not None
+        with unique_name.guard():
+            self._optimizer = phase.make_optimizer([self.model[name] for name in self.trained])
+            state, parameters = self._optimizer.state_dict(), self._optimizer.parameters()
+        for key, slot in state.items():
+            if isinstance(slot, Tensor):
+                owner = parameters[int(key.removeprefix("param_").partition(".")[0])]
+                if slot.name not in declared or self.model.get(owner.name) is not owner:
+                    raise ValueError(
+                        f"the optimizer of {phase.name!r} cannot be made again for a server; make it for "
+                        "just the parameters given, and in the same way each time"
+                    )
+                self.variables[slot.name] = slot
+                if owner.name in tables:
+                    (self.by_row[owner.name] if slot.ndim else self.copies).append(slot.name)
+
+    def whole_names(self) -> list[str]:
+        """The variables that are not divided by rows."""
+        by_row = {name for names in self.by_row.values() for name in names}
+        return [name for name in self.variables if name not in by_row]
+
+    def rows(self, name: str, numbers: Array) -> Array:
+        return self.variables[name].detach()[oarlock.to_tensor(numbers)].numpy()
+
+    def set_rows(self, name: str, numbers: Array, values: Array) -> None:
+        oarlock.extension.assign_rows(self.variables[name], *map(oarlock.to_tensor, (numbers, values)))
+
+    def apply(self, gradients: Gradients) -> None:
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for name, grad in gradients.items():
+            parameter = self.model[name]
+            if isinstance(grad, tuple):
+                numbers, values = map(oarlock.to_tensor, grad)
+                pairs.append((parameter, RowSparseTensor(numbers, values, parameter.shape)))
+            else:
+                pairs.append((parameter, oarlock.to_tensor(grad)))
+        if pairs:
+            self._optimizer.apply_gradients(pairs)
+
+
+def _twin(name: str, declared: Tensor, array: Array) -> Tensor:
+    if not isinstance(declared, Parameter):
+        return oarlock.to_tensor(array)
+    rate = declared.optimize_attr["learning_rate"]
+    attr = ParamAttr(
+        name, lambda _: oarlock.to_tensor(array), rate, declared.regularizer, need_clip=declared.need_clip
+    )
+    return oarlock.create_parameter(array.shape, array.dtype, attr=attr)

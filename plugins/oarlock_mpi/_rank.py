@@ -1,0 +1,61 @@
+"""The program of a rank that `_launching` starts."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import re
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from oarlock.extension import write_atomically
+
+
+def _end_at_once(folder: Path, name: str, text: str) -> NoReturn:
+    """Without MPI's farewell, which would wait for the other ranks. The file `name` tells the launcher."""
+    with contextlib.suppress(OSError):
+        (folder / name).write_text(text, "utf-8", "replace")
+    with contextlib.suppress(OSError):  # MPICH removes its shared memory only in that farewell
+        for path in set(
+            re.findall(r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        ):
+            Path(path).unlink(missing_ok=True)
+    os._exit(0)
+
+
+def _end_with_the_launcher(folder: Path, rank: int) -> None:
+    with contextlib.suppress(OSError), (folder / "work").open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    if not (folder / "ending").exists():  # it was killed, and cannot tidy up
+        shutil.rmtree(folder, ignore_errors=True)
+    _end_at_once(folder, f"{rank}.stopped", "")
+
+
+def main(folder: Path, rank: int) -> None:
+    lock = os.open(folder / f"{rank}.new", os.O_CREAT | os.O_WRONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    (folder / f"{rank}.new").rename(folder / f"{rank}.lock")
+    threading.Thread(target=_end_with_the_launcher, args=(folder, rank), daemon=True).start()
+    signal.signal(signal.SIGINT, lambda *_: _end_at_once(folder, f"{rank}.stopped", ""))
+    try:
+        sys.path[:], work, workers = pickle.loads((folder / "work").read_bytes())
+        if rank >= workers:
+            os.environ["OARLOCK_NUM_THREADS"] = "1"
+        write_atomically(folder / f"{rank}.result", pickle.dumps(pickle.loads(work)()))
+    except click.ClickException as error:
+        _end_at_once(folder, f"{rank}.error", error.message)
+    except BaseException:
+        _end_at_once(folder, f"{rank}.error", traceback.format_exc())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(os.environ["PMI_RANK"]))

@@ -1,0 +1,170 @@
+"""Keeping ranks in step, on reduce and final hooks.
+
+Whatever ranks do together starts with one small all-reduce, the header, in which each says what it has come
+for. A rank that has come for anything but a training step stands in, with nothing to add, for as long as
+another still trains, and then takes that one's state. So neither uneven data nor a mismatch can hang.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from oarlock.autograd import register_backward_final_hook
+from oarlock.extension import Spec, is_float, is_row_sparse, is_symbolic
+from oarlock_mpi._buckets import Member, Reduction
+from oarlock_mpi._waiting import until
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock import Tensor
+    from oarlock_mpi._world import World
+
+_ERRANDS = ("a step", "DataParallel", "join", "barrier", "all_reduce", "all_gather", "broadcast", "exit")
+
+
+class Group(abc.ABC):
+    """Parameters that all ranks have a copy of."""
+
+    is_paused = False
+    bucket_bytes: float = 25 << 20
+
+    @abc.abstractmethod
+    def share(self, root: int) -> None:
+        """Give every rank the state that `root` has."""
+
+    def was_pruned(self) -> bool:
+        """Since the last `share`; each rank may have chosen other masks."""
+        return False
+
+
+class _Entry(NamedTuple):
+    group: Group
+    spec: Spec
+    parameter: weakref.ref[Tensor]
+
+
+class _Header(NamedTuple):
+    errands: NDArray[Any]  # by rank
+    weights: NDArray[Any]  # by rank
+    pruned: NDArray[Any]  # by group
+    dense: NDArray[Any]  # by entry: how many ranks have a gradient of this kind
+    sparse: NDArray[Any]
+
+
+class Reducer:
+    def __init__(self, world: World) -> None:
+        self.weight = 1.0  # of this rank's gradients in the mean
+        self._world = world
+        self._groups: list[Group] = []
+        self._entries: list[_Entry] = []
+        self._handles: dict[Group, list[Any]] = {}
+        self._reduction: Reduction | None = None
+        self._behind: set[Group] = set()  # what some rank has missed a step of
+        self._leader = 0  # a rank that has missed none
+        self._is_broken = False
+
+    def add(self, group: Group, parameters: Sequence[Tensor]) -> None:
+        """Every rank must add the same groups, in the same order."""
+        self.settle("DataParallel")
+        self.require_same([str(one.spec) for one in parameters], "their models' parameters")
+        self._groups.append(group)
+        self._handles[group] = handles = []
+        for parameter in (one for one in parameters if is_float(one.dtype)):
+            frozen, parameter.stop_gradient = parameter.stop_gradient, False  # it may be thawed later
+            handles.append(
+                parameter.register_reduce_hook(functools.partial(self._reduce, group, id(parameter)))
+            )
+            parameter.stop_gradient = frozen
+            self._entries.append(_Entry(group, parameter.spec, weakref.ref(parameter)))
+
+    def remove(self, group: Group) -> None:
+        self.settle("join")
+        self._groups.remove(group)
+        self._entries = [entry for entry in self._entries if entry.group is not group]
+        for handle in self._handles.pop(group):
+            handle.remove()
+
+    def require_same(self, value: object, what: str) -> None:
+        values = self._world.comm.allgather(value)
+        if (other := next((rank for rank, one in enumerate(values) if one != values[0]), None)) is not None:
+            raise ValueError(f"ranks 0 and {other} differ in {what}: {values[0]} and {values[other]}")
+
+    def settle(self, errand: str) -> None:
+        """Return when every rank has come for `errand`, all with the same state."""
+        if self._is_broken and errand == "exit":
+            return
+        while not (header := self._header(errand)).errands.all():
+            self._begin(header, is_training=False).finish()
+            self._share_new_masks(header)
+        if len(set(header.errands)) > 1:
+            self._is_broken = True
+            if errand != "exit":
+                calls = [f"{rank} at {_ERRANDS[int(one)]}" for rank, one in enumerate(header.errands)]
+                raise RuntimeError(
+                    f"the ranks are at different calls ({', '.join(calls)}); all must make each"
+                )
+        elif errand != "exit":
+            for group in (group for group in self._groups if group in self._behind):
+                group.share(self._leader)
+            self._behind.clear()
+
+    def _header(self, errand: str) -> _Header:
+        world, entries = self._world, self._entries
+        if self._is_broken:
+            raise RuntimeError("the ranks are out of step since an earlier error; the job must end")
+        sizes = [world.size, world.size, len(self._groups), len(entries), len(entries)]
+        flat = np.zeros(sum(sizes))
+        header = _Header(*np.split(flat, np.cumsum(sizes[:-1])))
+        header.errands[world.rank] = _ERRANDS.index(errand)
+        if errand == "a step":
+            header.weights[world.rank] = self.weight
+            header.pruned[:] = [group.was_pruned() for group in self._groups]
+            for index, (group, _, reference) in enumerate(entries):
+                grad = None if group.is_paused or (parameter := reference()) is None else parameter.grad
+                if grad is not None and not is_symbolic(grad):  # which is another Program's
+                    (header.sparse if is_row_sparse(grad) else header.dense)[index] = 1
+        until(world.comm.Iallreduce(world.mpi.IN_PLACE, flat).Test)
+        return header
+
+    def _begin(self, header: _Header, is_training: bool) -> Reduction:
+        dense: list[Member] = []
+        sparse: list[Member] = []
+        self._leader = int(header.errands.argmin())
+        for index in np.flatnonzero(header.dense + header.sparse):
+            group, spec, reference = self._entries[index]
+            parameter = reference() if is_training else None
+            (dense if header.dense[index] else sparse).append(
+                Member(id(parameter), spec, group.bucket_bytes, parameter)
+            )
+            if header.errands.any():
+                self._behind.add(group)
+        return Reduction(
+            self._world, dense, sparse, float(header.weights[self._world.rank] / header.weights.sum())
+        )
+
+    def _share_new_masks(self, header: _Header) -> None:
+        for index in np.flatnonzero(header.pruned):
+            self._groups[index].share(self._leader)
+
+    def _reduce(self, group: Group, key: int) -> None:
+        if group.is_paused:
+            return
+        if self._reduction is None:
+            header = self._header("a step")
+            self._reduction = self._begin(header, is_training=True)
+            register_backward_final_hook(functools.partial(self._finish, self._reduction, header))
+        elif key in self._reduction.ready:
+            raise RuntimeError("an earlier backward failed during its all-reduce; the job must end")
+        self._reduction.note_ready(key)
+
+    def _finish(self, reduction: Reduction, header: _Header) -> None:
+        reduction.finish()
+        self._reduction = None
+        self._share_new_masks(header)

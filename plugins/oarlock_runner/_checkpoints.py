@@ -1,0 +1,211 @@
+"""A run's checkpoint: a folder with an index and parts, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import oarlock
+from oarlock_runner._saved_phase import SavedPhase
+
+if TYPE_CHECKING:
+    from oarlock_runner._phase import Phase
+
+_KIND, _VERSION, _INDEX = "oarlock.run", 1, "index.checkpoint"
+_UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{12}")
+
+
+class Checkpoint:
+    """A folder that a runner wrote, or a file from `static.save`. Values are read when they are asked for.
+
+    Attributes:
+        path: Where it is.
+        epoch: The epoch, from 0, that it was written in or after; `None` for a file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.epoch: int | None = None
+        self._index: dict[str, Any] = {"phases": {}}
+        self._file = _saved_program(self.path)
+        if self._file is None:
+            self._index = read_index(self.path)
+            self.epoch = self._index["epoch"]
+
+    @classmethod
+    def all_in(cls, path: str | os.PathLike[str]) -> list[Checkpoint]:
+        """The checkpoint at `path`, or else those in that folder, in the order of their numbers."""
+        return list(map(cls, checkpoint_paths(Path(path))))
+
+    def phase_for(self, phase: Phase) -> SavedPhase:
+        """The saved phase that `init_phase` names, or the only one, or the one with this name or model."""
+        if self._file is not None:
+            return _from_file(self._file)
+        saved = self._index["phases"][phase_name_in(self._index, phase, self.path)]
+        return SavedPhase(self.path, saved["variables"], saved["plugins"], saved["model"])
+
+
+def _saved_program(path: Path) -> Path | None:
+    if path.is_dir():
+        return None
+    return next((one for one in (path, Path(f"{path}.checkpoint")) if one.is_file()), None)
+
+
+def _from_file(path: Path) -> SavedPhase:
+    saved = oarlock.load(path, return_numpy=True)
+    if isinstance(saved, dict) and saved.keys() != {"variables", "plugins", "kept"}:
+        saved = {"variables": saved, "plugins": {}}
+    if not isinstance(saved, dict) or not all(isinstance(a, np.ndarray) for a in saved["variables"].values()):
+        raise ValueError(
+            f"{path} holds no variables by name; give a runner's folder, or what static.save wrote"
+        )
+    plugins = {name: entries for name, entries in saved["plugins"].items() if entries}
+    arrays = saved["variables"] | {
+        f"{n}.{e}": a for n, entries in plugins.items() for e, a in entries.items()
+    }
+    variables = {
+        name: {"shape": list(array.shape), "dtype": array.dtype.name, "parts": [["", 0, 1]]}
+        for name, array in arrays.items()
+    }
+    entries = {name: list(own) for name, own in plugins.items()}
+    return SavedPhase(path, variables, entries, list(saved["plugins"] or arrays), open={"": arrays})
+
+
+def read_index(path: Path) -> dict[str, Any]:
+    if not (path / _INDEX).is_file():
+        raise ValueError(
+            f"{path} is no checkpoint, since it has no {_INDEX}; give a folder that a runner wrote"
+        )
+    index = oarlock.load(path / _INDEX, return_numpy=True)
+    if not isinstance(index, dict) or index.get("format") != _KIND:
+        raise ValueError(f"{path / _INDEX} was not written by a runner; give the file's own path")
+    if index["version"] not in range(1, _VERSION + 1):
+        raise ValueError(
+            f"{path} has format version {index['version']!r}, and this oarlock reads up to version "
+            f"{_VERSION}; upgrade oarlock"
+        )
+    return index
+
+
+def phase_name_in(index: Mapping[str, Any], phase: Phase, path: Path) -> str:
+    names: list[str] = list(index["phases"])
+    if phase.init_phase is not None:
+        matches = [name for name in names if name == phase.init_phase]
+    elif phase.name in names or len(names) == 1:
+        matches = [phase.name] if phase.name in names else names
+    else:
+        matches = [name for name in names if set(index["phases"][name]["model"]) == set(phase.model_names())]
+    if len(matches) != 1:
+        raise ValueError(f"{path} has the phases {names}; set init_phase of {phase.name!r} to one of those")
+    return matches[0]
+
+
+def checkpoint_paths(path: Path) -> list[Path]:
+    if (path / _INDEX).is_file() or _saved_program(path):
+        return [path]
+    if not path.is_dir():
+        raise ValueError(f"there is no checkpoint at {path}; paths start at the working directory")
+    found, others = list[Path](), list[Path]()
+    for entry in path.iterdir():
+        if entry.is_dir() and not entry.name.startswith("."):
+            (found if (entry / _INDEX).is_file() or entry.name.isdecimal() else others).append(entry)
+    if not found:
+        raise ValueError(
+            f"there is no checkpoint in {path}; give a runner's save_checkpoint_path, or one in it"
+        )
+    if others:
+        warnings.warn(
+            f"{path} also has {sorted(one.name for one in others)}, which are no checkpoints", stacklevel=2
+        )
+    return sorted(
+        found, key=lambda one: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", one.name))]
+    )
+
+
+def last_epoch_in(folder: Path) -> Path | None:
+    """Where a run that saves to `folder` has got to."""
+    epochs = [one for one in folder.iterdir() if one.name.isdecimal()] if folder.is_dir() else []
+    return max(epochs, key=lambda one: int(one.name), default=None)
+
+
+def write_index(
+    folder: Path, saved: Mapping[Phase, SavedPhase], epoch: int, settings: Mapping[str, str]
+) -> None:
+    phases = {
+        phase.name: {
+            "variables": own.variables,
+            "plugins": own.plugins,
+            "model": phase.model_names(),
+            "kept": [one.state() for one in phase.main_program.kept],
+        }
+        for phase, own in saved.items()
+    }
+    index = {"format": _KIND, "version": _VERSION, "epoch": epoch, "settings": settings, "phases": phases}
+    oarlock.save(index, folder / _INDEX)
+
+
+@contextlib.contextmanager
+def unfinished_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder, which is removed unless `publish` has taken it."""
+    folder = parent / f".unfinished-{os.urandom(6).hex()}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(folder: Path, name: str) -> Path:
+    target = folder.with_name(name)
+    with unfinished_folder(folder.parent) as old:
+        if (target / _INDEX).is_file():  # a step's, from an epoch that is being done again
+            target.rename(old / name)
+        folder.rename(target)
+        if os.name == "posix":  # the rename itself must reach the disk
+            with _opened(folder.parent) as descriptor:
+                os.fsync(descriptor)
+    return target
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keep other runs from saving to `folder`, and remove what a killed one left unfinished there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"another run is saving to {folder}; wait for it, or save elsewhere. Under mpiexec, a "
+                "runner's class must be cluster_train"
+            ) from None
+        except OSError:  # a file system without locks, where nothing can be known to be left over
+            pass
+        else:
+            for entry in folder.iterdir():
+                if _UNFINISHED.fullmatch(entry.name):
+                    shutil.rmtree(entry, ignore_errors=True)
+        yield

@@ -1,0 +1,193 @@
+"""A dataset: its files, each worker's share of them, and their rows as batches."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from oarlock_runner._config.values import whole
+from oarlock_runner._data.converting import Converted, ReaderBase
+from oarlock_runner._data.criteo import Criteo
+from oarlock_runner._data.format import NO_ID, Columns, Format
+from oarlock_runner._data.lines import files_in
+from oarlock_runner._data.slot_lines import SlotLines
+from oarlock_runner._data.tables import Table
+from oarlock_runner._user_code import UserFiles, noting_the_line
+from oarlock_runner._wording import nearest, shown
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from oarlock_runner._config.schema import DatasetConfig
+    from oarlock_runner._data.fields import Array
+
+Batch = dict[str, "Array"]
+
+ID_COUNT = 1_000_001  # PaddleRec's, where sparse_feature_number is not given
+_ROWS_IN_A_BLOCK = 4096
+
+
+@attrs.define
+class Demands:
+    """What a model needs of the values, so that a bad one is reported with its line."""
+
+    table_rows: dict[str, int] = attrs.field(factory=dict)  # by slot
+    binary_label: bool = False
+
+
+class Dataset:
+    def __init__(self, config: DatasetConfig, hyper_parameters: Mapping[str, Any], code: UserFiles) -> None:
+        self.config, self.files = config, files_in(config.data_path)
+        self.format = _format_of(config, self.files, hyper_parameters, code)
+        self.progress = 0.0  # the share of the current pass that has been read
+
+    def check(self, demands: Demands) -> None:
+        """Read until every slot has occurred, which is usually within the first block."""
+        any_rows = False
+        with contextlib.closing(self._blocks(self.files, demands, 0, 1)) as blocks:
+            for _ in blocks:
+                any_rows = True
+                if not self.format.unseen:
+                    break
+        path, undeclared = self.config.data_path, list(self.format.undeclared)
+        if not any_rows:
+            raise ValueError(f"{path} has no rows; put the data there")
+        if unseen := [slot for slot in self.format.slots.names if slot in self.format.unseen]:
+            remedy = (
+                f"of the names that it has, {nearest(unseen[0], undeclared)}" if undeclared else "remove it"
+            )
+            others = f" (nor do {shown(unseen[1:])})" if unseen[1:] else ""
+            raise ValueError(f"the slot {unseen[0]!r} never occurs in {path}{others}; {remedy}")
+        if undeclared:
+            warnings.warn(
+                f"{path} also has {shown(undeclared)}, which no slot declares or uses", stacklevel=2
+            )
+
+    def batches(
+        self,
+        demands: Demands | None = None,
+        *,
+        rank: int = 0,
+        workers: int = 1,
+        training: bool = False,
+        shuffle_seed: Sequence[int] | None = None,
+    ) -> Iterator[Batch]:
+        """One worker's share of a pass. By rows, it is every `workers`-th batch of the whole."""
+        files, config = self.files, self.config
+        if shuffle_seed is not None:
+            files = [files[at] for at in np.random.default_rng(shuffle_seed).permutation(len(files))]
+        if config.shard_by == "files":
+            files = [files[at] for at in np.array_split(np.arange(len(files)), workers)[rank]]
+            rank, workers = 0, 1
+        blocks = self._blocks(files, demands or Demands(), rank, workers)
+        lists = [slot for slot in self.format.slots.sparse if self.format.several_ids]
+        for batch in _in_batches(blocks, config.batch_size, lists):
+            if not (training and config.drop_last and rows_in(batch) < config.batch_size):
+                yield batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def _blocks(self, files: Sequence[Path], demands: Demands, rank: int, workers: int) -> Generator[Batch]:
+        total, position, self.progress = max(sum(path.stat().st_size for path in files), 1), 0, 0.0
+
+        def on_read(count: int) -> None:
+            self.progress += count / total
+
+        for path in files:
+            for rows in self.format.rows(path, on_read):
+                batch_of = (position + np.arange(len(rows.items))) // self.config.batch_size
+                own, position = np.flatnonzero(batch_of % workers == rank), position + len(rows.items)
+                for start in range(0, len(own), _ROWS_IN_A_BLOCK):
+                    chosen = own[start : start + _ROWS_IN_A_BLOCK].tolist()
+                    columns = self.format.parse(rows if len(chosen) == len(rows.items) else rows.only(chosen))
+                    if columns.arrays:
+                        yield self._finished(columns, demands)
+
+    def _finished(self, columns: Columns, demands: Demands) -> Batch:
+        arrays, slots = columns.arrays, self.format.slots
+        for slot, count in demands.table_rows.items():
+            if arrays[slot].max() >= count:
+                row = int((arrays[slot] >= count).any(1).argmax())
+                raise columns.rows.error(
+                    row,
+                    self.format.field(slot),
+                    f"the id {arrays[slot][row].max()} is beyond the table's {count} rows; raise "
+                    "sparse_feature_number, or hash the ids",
+                )
+        labels = arrays[slots.label]
+        if demands.binary_label and (wrong := (labels != 0) & (labels != 1)).any():
+            problem = f"the label must be 0 or 1, not {labels[wrong][0]}; `label` chooses its slot"
+            raise columns.rows.error(int(wrong.argmax()), self.format.field(slots.label), problem)
+        for slot in slots.dense.keys() - {slots.label} if self.config.dense_transform == "log" else ():
+            arrays[slot] = np.copysign(np.log1p(np.abs(arrays[slot])), arrays[slot])
+        return arrays
+
+
+def rows_in(batch: Mapping[str, Any]) -> int:
+    return len(next(iter(batch.values())))
+
+
+def format_name(config: DatasetConfig, files: Sequence[Path]) -> str:
+    if config.data_converter:
+        return "a data_converter"
+    tables = all(path.name.lower().removesuffix(".gz").endswith(".csv") for path in files)
+    return config.format or ("csv" if tables else "slots")
+
+
+def _format_of(
+    config: DatasetConfig, files: Sequence[Path], hyper_parameters: Mapping[str, Any], code: UserFiles
+) -> Format:
+    if config.data_converter:
+        kind = code.load_class(config.data_converter, config.reader_class_name)
+        if not issubclass(kind, ReaderBase) or kind.__abstractmethods__:
+            raise ValueError(
+                f"{kind.__name__} in {config.data_converter} must be a subclass of "
+                "oarlock.runner.ReaderBase, with generate_sample"
+            )
+        with noting_the_line(config.data_converter):
+            (reader := kind(hyper_parameters)).init()
+        return Converted(config, reader, files)
+    if (name := format_name(config, files)) == "slots":
+        return SlotLines(config)
+    try:
+        id_count = whole(1)(hyper_parameters.get("sparse_feature_number", ID_COUNT))
+    except ValueError as error:
+        raise ValueError(f"hyper_parameters.sparse_feature_number: {error}") from None
+    return Criteo(config, id_count) if name == "criteo" else Table(config, id_count)
+
+
+def _in_batches(blocks: Iterable[Batch], size: int, lists: Sequence[str]) -> Iterator[Batch]:
+    """Lists of ids are padded to a power of two that never shrinks, so that a plan meets few shapes."""
+    widths = dict.fromkeys(lists, 1)
+    waiting: list[Batch] = []
+    held = 0
+
+    def joined() -> Batch:
+        if len(waiting) == 1:
+            return waiting[0]
+        return {slot: np.concatenate([widened(part, slot) for part in waiting]) for slot in waiting[0]}
+
+    def widened(part: Batch, slot: str) -> Array:
+        missing = widths[slot] - part[slot].shape[1] if slot in widths else 0
+        return np.pad(part[slot], [(0, 0), (0, missing)], constant_values=NO_ID) if missing else part[slot]
+
+    for block in blocks:
+        for slot in lists:
+            widths[slot] = max(widths[slot], 1 << (block[slot].shape[1] - 1).bit_length())
+            block[slot] = widened(block, slot)
+        start, count = 0, rows_in(block)
+        while start < count:
+            stop = min(start + size - held, count)
+            waiting.append({slot: array[start:stop] for slot, array in block.items()})
+            held, start = held + stop - start, stop
+            if held == size:
+                yield joined()
+                waiting, held = [], 0
+    if waiting:
+        yield joined()

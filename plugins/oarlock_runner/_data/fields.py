@@ -1,0 +1,98 @@
+"""Numbers from many fields of a text at once, eight digits to a machine word.
+
+One call of `float` costs as much as a dozen fields do here, so only unusual spellings are left to Python.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from oarlock_runner._wording import shown
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
+Blame = Callable[[int, str], Exception]
+"""The error for a field, given its flat position and what is wrong with it."""
+
+_MARGIN = 24  # so that three words can be read before or after any field
+_EACH_BYTE = 0x0101010101010101
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_LAST_BYTES = ~_FIRST_BYTES[::-1]
+_POWERS_OF_TEN = 10.0 ** np.arange(_MARGIN + 1)
+_NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WHOLE = re.compile(rb"\+?0*(\d{1,19})(\.0*)?")
+
+
+class Text:
+    """Lines, each followed by a line feed. A field is given by where it starts and ends."""
+
+    def __init__(self, lines: Sequence[bytes]) -> None:
+        self.content = b"\n".join([*lines, b""])
+        padded = b"".join([bytes(_MARGIN), self.content, bytes(_MARGIN)])
+        self.codes = np.frombuffer(padded, np.uint8, len(self.content), _MARGIN)
+        self._words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+
+    def positions_of(self, character: str) -> Array:
+        return np.flatnonzero(self.codes == ord(character))
+
+    def field(self, start: int, end: int) -> bytes:
+        return self.content[start:end]
+
+    def word(self, starts: Array, lengths: Array) -> Array:
+        """The first eight bytes of each field, or as many as it has."""
+        words: Array = self._words[starts + _MARGIN] & _FIRST_BYTES.take(lengths, mode="clip")
+        return words
+
+    def _digits(self, ends: Array, lengths: Array, most: int, dtype: type) -> tuple[Array, Array]:
+        """Each run of digits as a number, and whether it is nothing else."""
+        total: Array = np.zeros(len(ends), dtype)
+        others = np.zeros(len(ends), np.uint64)
+        for done in range(0, min(int(lengths.max(initial=0)), most), 8):
+            word = self._words[ends + (_MARGIN - 8 - done)] ^ ord("0") * _EACH_BYTE
+            word &= _LAST_BYTES.take(lengths - done, mode="clip")
+            others |= word | (word + (0x80 - 10) * _EACH_BYTE)  # a top bit marks a byte over 9
+            word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF
+            word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF
+            word = (word * 10000 + (word >> 32)) & 0xFFFFFFFF
+            total += word.view(np.int64) * dtype(10**done)
+        return total, (others & 0x80 * _EACH_BYTE == 0) & (lengths <= most)
+
+    def ids(self, starts: Array, ends: Array, blame: Blame) -> Array:
+        """Whole numbers from 0 up."""
+        values, plain = self._digits(ends, ends - starts, 18, np.int64)
+        for at in np.flatnonzero(~plain | (starts == ends)).tolist():
+            field = self.field(starts[at], ends[at])
+            if not (match := _WHOLE.fullmatch(field)) or int(match[1]) >> 63:
+                raise blame(at, f"expected a whole number from 0 to 2**63 - 1, not {_quoted(field)}")
+            values[at] = int(match[1])
+        return values
+
+    def numbers(self, starts: Array, ends: Array, blame: Blame) -> Array:
+        """As float64, each within the range of float32. An empty field gives NaN."""
+        negative = self.codes[starts] == ord("-")
+        first, dots = starts + negative, ends
+        if b"." in self.content:
+            found = np.append(self.positions_of("."), len(self.content))
+            dots = np.minimum(found[found.searchsorted(first)], ends)
+        decimals = np.maximum(ends - dots - 1, 0)
+        values, plain = self._digits(dots, dots - first, _MARGIN, np.float64)
+        fractions, plain_fraction = self._digits(ends, decimals, _MARGIN, np.float64)
+        values += fractions / _POWERS_OF_TEN.take(decimals, mode="clip")
+        values = np.where(starts == ends, np.nan, np.where(negative, -values, values))
+        plain &= plain_fraction & ((dots - first + decimals > 0) | (starts == ends))
+        for at in np.flatnonzero(~plain).tolist():
+            field = self.field(starts[at], ends[at])
+            if not _NUMBER.fullmatch(field) or abs(float(field)) > float(np.finfo(np.float32).max):
+                raise blame(at, f"expected a number such as -1234.5 that fits float32, not {_quoted(field)}")
+            values[at] = float(field)
+        return values
+
+
+def _quoted(field: bytes) -> str:
+    return shown(field.decode(errors="replace"))

@@ -1,0 +1,138 @@
+"""The work of `train_pass`: training epoch by epoch, or evaluating checkpoint by checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+import oarlock
+from oarlock import static
+from oarlock.extension import storage_of, write_atomically
+from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths
+from oarlock_runner._data.dataset import Dataset, rows_in
+from oarlock_runner._reporting import Record, Reporter, Tally, described
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from oarlock_runner._building import Builder
+    from oarlock_runner._config.schema import AspConfig, RunnerConfig
+    from oarlock_runner._context import Context
+    from oarlock_runner._phase import Phase
+    from oarlock_runner._saving import Saver
+
+
+@attrs.define
+class Epochs:
+    builder: Builder
+    runner: RunnerConfig
+    context: Context
+    saver: Saver
+    reporter: Reporter
+    _steps: int = 0  # in this epoch
+
+    def train(self) -> None:
+        context, runner = self.context, self.runner
+        assert runner.epochs is not None
+        if context.current_epoch >= runner.epochs:
+            context.say(f"its {runner.epochs} epochs are trained already; raise epochs to go on")
+        for epoch in range(context.current_epoch, runner.epochs):
+            context.current_epoch, self._steps, results = epoch, 0, {}
+            for number, phase in enumerate(context.phases):
+                if runner.asp and epoch >= runner.asp.start_epoch:
+                    self._prune(phase, runner.asp)
+                # From the position alone, so that a resumed run draws what it would have drawn.
+                position = [runner.seed, epoch, number, context.fleet.rank]
+                oarlock.seed(int(np.random.SeedSequence(position).generate_state(1, np.uint64)[0]))
+                results[phase] = self._pass(phase, f"epoch {epoch}")
+                if phase.model is not None and phase.model.scheduler is not None:
+                    phase.model.scheduler.step()
+            saved = self.saver.after_epoch(epoch)  # before the log, which so never runs ahead of the disk
+            for phase, own in results.items():
+                self._report(phase, epoch, own, saved)
+
+    def evaluate(self) -> None:
+        context = self.context
+        if context.init_model_path is None:
+            raise ValueError(f"the runner {context.runner_name!r} has no init_model_path to evaluate")
+        for number, path in enumerate(checkpoint_paths(context.init_model_path)):
+            epoch = Checkpoint(path).epoch
+            context.current_epoch = number if epoch is None else epoch
+            for phase in context.phases:
+                if number:  # so that nothing of the last checkpoint is left, such as a mask
+                    phase.scope = static.Scope()
+                context.warm_start(phase, path, whole_model=True)
+                self._report(phase, context.current_epoch, self._pass(phase, path.name), path)
+
+    def _pass(self, phase: Phase, title: str) -> Record:
+        context, fleet, training = self.context, self.context.fleet, not self.runner.is_infer
+        if phase.outputs is None:
+            raise ValueError(f"the phase {phase.name!r} has no outputs; the Network must set them")
+        dataset, tally = context.dataset[phase.dataset_name or ""], Tally(phase.outputs)
+        batches = dataset
+        if isinstance(dataset, Dataset):
+            context.file_list, config = dataset.files, self.builder.config.phases.get(phase.name)
+            shuffles = training and config and config.shuffle_filelist
+            batches = dataset.batches(
+                self.builder.demands.get(phase.name),
+                rank=fleet.rank,
+                workers=fleet.workers,
+                training=training,
+                shuffle_seed=[self.runner.seed, context.current_epoch] if shuffles else None,
+            )
+        title = f"[{context.runner_name}] {phase.name} {title}"
+        with self.reporter.progress(title) if fleet.rank == 0 else contextlib.nullcontext() as show:
+            for step, (feed, fetched) in enumerate(fleet.steps(phase, batches, tally.fetch_list), 1):
+                try:
+                    tally.add(rows_in(feed), fetched)
+                except FloatingPointError as error:
+                    raise ValueError(
+                        f"{title}: {error} at batch {step}, so the run has stopped; lower the learning_rate, "
+                        "or scale the dense slots with dense_transform: log"
+                    ) from None
+                if show is not None:
+                    figures = described(tally.results()) if step % self.runner.print_interval == 0 else None
+                    show(getattr(dataset, "progress", 0.0), figures)
+                if training:
+                    self._steps += 1
+                    self.saver.after_step(context.current_epoch, self._steps)
+        tally.add_up(fleet)
+        if not tally.rows:
+            raise ValueError(f"{title}: there was no batch; lower batch_size, or leave drop_last out")
+        return tally.results()
+
+    def _prune(self, phase: Phase, config: AspConfig) -> None:
+        """Unless that is done. Frozen weights stay as they are, since they could not recover."""
+        asp, program, updated = oarlock.incubate.asp, phase.main_program, phase.updated_names()
+        with static.scope_guard(phase.scope):
+            present = phase.variables()
+            patterns = [storage_of(present[name]).pattern for name in updated if name in present]
+            if any(one and (one.keep, one.m) == (config.keep, config.m) for one in patterns):
+                return
+            frozen = [name for name in prunable_names(phase) if name not in updated]
+            asp.set_excluded_layers([*config.excluded_layers, *frozen], program)
+            masks = asp.prune_model(program, keep=config.keep, m=config.m, mask_algo=config.mask_algo)
+        self.context.fleet.share(phase)
+        pruned = [name for name, mask in masks.items() if not mask.all()]
+        self.context.say(f"{phase.name} keeps {config.keep} of every {config.m} weights in {pruned}")
+
+    def _report(self, phase: Phase, epoch: int, results: Record, checkpoint: Path | None) -> None:
+        if self.context.fleet.rank != 0:
+            return
+        record = {"runner": self.context.runner_name, "phase": phase.name, "epoch": epoch, **results}
+        self.reporter.add({**record, "checkpoint": checkpoint and str(checkpoint)})
+        where = (
+            "" if checkpoint is None else f", {'from' if self.runner.is_infer else 'saved to'} {checkpoint}"
+        )
+        self.context.say(f"{phase.name} epoch {epoch}: {described(results)}{where}")
+        if dump := self.runner.runner_result_dump_path:
+            write_atomically(dump, json.dumps(self.reporter.records, indent=1).encode())
+
+
+def prunable_names(phase: Phase) -> list[str]:
+    uses = map(oarlock.extension.weight_use, phase.main_program.nodes)
+    return list(dict.fromkeys(use[0].name for use in uses if use and use[0].kind == "state"))

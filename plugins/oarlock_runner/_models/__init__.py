@@ -1,0 +1,1 @@
+"""What a phase's model is given and gives back, and the built-in ones."""

@@ -1,0 +1,45 @@
+"""A whole config: each runner of its `mode` in turn, here or in ranks of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from oarlock.commands import plain_errors
+from oarlock.extension import fleets
+from oarlock_runner._building import Builder
+from oarlock_runner._checking import check
+from oarlock_runner._machine import Machine
+from oarlock_runner._reporting import Record, Reporter, terminal_width
+
+if TYPE_CHECKING:
+    from oarlock_runner._config.schema import Config, RunnerConfig
+
+
+def run_config(config: Config, log_json: str | os.PathLike[str] | None) -> list[Record]:
+    builder = Builder(config)
+    check(builder)
+    log, mode, records = None if log_json is None else Path(log_json), builder.config.mode, []
+    if log is not None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.open("a").close()  # so that a bad path fails now, and not after an epoch
+    site = next((fleets()[runner.fleet_mode] for runner in mode if runner.kind == "cluster_train"), None)
+    with contextlib.nullcontext(0) if site is None else site.job() as process:
+        for runner in mode:
+            reporter = Reporter(log, terminal_width())
+            if runner.kind == "local_cluster_train":
+                work = functools.partial(_in_a_rank, builder.config, runner, reporter)
+                records += fleets()[runner.fleet_mode].launch(work, runner.worker_num, runner.server_num)
+            elif runner.is_fleet or process == 0:
+                Machine(builder, runner, reporter).run()
+                records += reporter.records
+    return records
+
+
+def _in_a_rank(config: Config, runner: RunnerConfig, reporter: Reporter) -> list[Record]:
+    with plain_errors():
+        Machine(Builder(config), runner, reporter).run()
+    return reporter.records

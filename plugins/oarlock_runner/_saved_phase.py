@@ -1,0 +1,115 @@
+"""One phase's variables in a checkpoint. They are stored in parts, so that nobody need hold a whole table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+import oarlock
+from oarlock import Tensor
+from oarlock.extension import plugin_state
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PART_BYTES = 1 << 23
+
+
+@attrs.define(eq=False)
+class SavedPhase:
+    """docs/checkpoints.md specifies what is stored. `Checkpoint.phase_for` gives one, and fleets write them.
+
+    Attributes:
+        folder: Where the parts are.
+        variables: For each name, its "shape", the name of its "dtype", and its "parts".
+        plugins: For a parameter, the entries that plugins keep. Each is the variable `PARAMETER.ENTRY`.
+        model: The parameters and buffers among the variables. The rest is the optimizer's and the plugins'.
+    """
+
+    folder: Path
+    variables: dict[str, dict[str, Any]] = attrs.Factory(dict)
+    plugins: dict[str, list[str]] = attrs.Factory(dict)
+    model: list[str] = attrs.Factory(list)
+    _open: dict[str, Mapping[str, Any]] = attrs.field(factory=dict, kw_only=True)  # the part last read
+
+    def add(self, tensors: Mapping[str, Tensor], *, first_row: int = 0, row_step: int = 1) -> None:
+        """Write tensors, with what plugins keep for them. They may be rows `[first_row::row_step]`."""
+        tensors = dict(tensors)
+        for name, tensor in list(tensors.items()):
+            if isinstance(tensor, oarlock.Parameter) and (entries := plugin_state(tensor)):
+                self.plugins[name] = list(entries)
+                tensors |= {f"{name}.{entry}": value for entry, value in entries.items()}
+        waiting: dict[str, NDArray[Any]] = {}
+        file = _new_name()
+        for name, tensor in tensors.items():
+            array = np.asarray(tensor)
+            described = {"shape": list(array.shape), "dtype": array.dtype.name, "parts": (parts := [])}
+            self.variables[name] = described
+            rows = max(_PART_BYTES * len(array) // max(array.nbytes, 1), 1) if array.ndim else 1
+            for start in range(0, max(len(array), 1) if array.ndim else 1, rows):
+                piece = array[start : start + rows] if array.ndim else array
+                if name in waiting or (
+                    waiting and sum(a.nbytes for a in waiting.values()) + piece.nbytes > _PART_BYTES
+                ):
+                    oarlock.save(waiting, self.folder / file)
+                    waiting, file = {}, _new_name()
+                waiting[name] = piece.copy()  # a view would keep the whole
+                parts.append([file, first_row + start * row_step, row_step])
+        if waiting:
+            oarlock.save(waiting, self.folder / file)
+
+    def merge(self, other: SavedPhase) -> None:
+        """Take in what another process wrote. A variable that both have is made of the rows of both."""
+        self.plugins |= other.plugins
+        for name, theirs in other.variables.items():
+            if (own := self.variables.setdefault(name, theirs)) is not theirs:
+                own["shape"][0] += theirs["shape"][0]
+                own["parts"] += theirs["parts"]
+
+    def only(self, names: Iterable[str]) -> SavedPhase:
+        """Without the other variables, and without the plugins' state that is then incomplete."""
+        variables = {name: self.variables[name] for name in names}
+        plugins = {
+            name: entries
+            for name, entries in self.plugins.items()
+            if all(f"{name}.{entry}" in variables for entry in entries)
+        }
+        return SavedPhase(self.folder, variables, plugins, self.model, open=self._open)
+
+    def read(self, name: str, *, first_row: int = 0, row_step: int = 1) -> NDArray[Any]:
+        """A variable, or its rows `[first_row::row_step]`, where `first_row` is less than `row_step`."""
+        shape, parts = (self.variables[name][key] for key in ("shape", "parts"))
+        result, filled = None, np.zeros(len(range(first_row, shape[0], row_step)) if shape else 1, bool)
+        for file, first, step in parts:
+            piece = self._piece(file, name)
+            if not shape:
+                return piece.copy()
+            result = np.empty((len(filled), *shape[1:]), piece.dtype) if result is None else result
+            places, off = np.divmod(first + step * np.arange(len(piece)) - first_row, row_step)
+            result[places[off == 0]], filled[places[off == 0]] = piece[off == 0], True
+        if result is None or not filled.all():
+            raise ValueError(f"{self.folder} lacks rows of {name!r}; copy it again")
+        return result
+
+    def plugin_entries(self, name: str) -> dict[str, NDArray[Any]]:
+        """What `extension.plugin_state_restorers` takes for the parameter `name`."""
+        return {entry: self.read(f"{name}.{entry}") for entry in self.plugins.get(name, ())}
+
+    def _piece(self, file: str, name: str) -> NDArray[Any]:
+        if file not in self._open:
+            if Path(file).name != file or not (self.folder / file).is_file():
+                raise ValueError(f"{self.folder} lacks its part {file!r}; copy the whole folder again")
+            self._open = {file: oarlock.load(self.folder / file, return_numpy=True)}
+        if name not in self._open[file]:
+            raise ValueError(f"{self.folder / file} lacks {name!r}; copy the whole folder again")
+        return np.asarray(self._open[file][name])
+
+
+def _new_name() -> str:
+    """Random, since several processes write to one folder."""
+    return f"part-{os.urandom(6).hex()}.checkpoint"

@@ -1,0 +1,172 @@
+"""What a training runner writes, and when; and going on from it."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from oarlock import Tensor, static
+from oarlock_runner._checkpoints import (
+    Checkpoint,
+    last_epoch_in,
+    phase_name_in,
+    publish,
+    read_index,
+    sole_writer,
+    unfinished_folder,
+    write_index,
+)
+from oarlock_runner._context import Context
+from oarlock_runner._warm_start import match
+from oarlock_runner._wording import nearest
+
+if TYPE_CHECKING:
+    from oarlock_runner._building import Builder
+    from oarlock_runner._config.schema import RunnerConfig
+    from oarlock_runner._phase import Phase
+
+
+def is_due(epoch: int, interval: int, epochs: int | None) -> bool:
+    return epoch + 1 == epochs or (interval != 0 and (epoch + 1) % interval == 0)
+
+
+def folders_of(runner: RunnerConfig) -> list[Path]:
+    paths = (runner.save_checkpoint_path, runner.save_step_path, runner.save_inference_path)
+    return [] if runner.is_infer else list(dict.fromkeys(path.resolve() for path in paths if path))
+
+
+def exported_tensors(phase: Phase, runner: RunnerConfig) -> tuple[list[Tensor], list[Tensor]]:
+    """The feeds and fetches of a saved model: by default, the prediction and what it needs."""
+    known = {tensor.name: tensor for tensor in phase.main_program.list_vars()}
+    for name in (*runner.save_inference_feed_varnames, *runner.save_inference_fetch_varnames):
+        if name not in known:
+            raise ValueError(f"the model has no variable {name!r} to save; {nearest(name, known)}")
+    fetches = [known[name] for name in runner.save_inference_fetch_varnames]
+    if not fetches:
+        if phase.outputs is None or phase.outputs.prediction is None:
+            raise ValueError("the model has no prediction to save; set save_inference_fetch_varnames")
+        fetches = [phase.outputs.prediction]
+    needed, feeds = {tensor.name for tensor in fetches}, set[str]()
+    for node in reversed(phase.main_program.nodes):
+        if any(value.name in needed for value in node.outputs):
+            needed.update(value.name for value in node.inputs)
+            feeds.update(value.name for value in node.inputs if value.kind == "feed")
+    names = runner.save_inference_feed_varnames or [name for name in known if name in feeds]
+    if missing := [name for name in known if name in feeds and name not in names]:
+        raise ValueError(
+            f"the saved model needs {missing} too; add them, or leave save_inference_feed_varnames out"
+        )
+    return [known[name] for name in names], fetches
+
+
+@attrs.frozen
+class Saver:
+    builder: Builder
+    runner: RunnerConfig
+    context: Context
+
+    @contextlib.contextmanager
+    def claiming_folders(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.context.fleet.rank == 0 and not self.context.fleet.is_server:
+                for folder in folders_of(self.runner):
+                    stack.enter_context(sole_writer(folder))
+            if self.runner.save_checkpoint_path and not self.runner.is_infer:
+                self.context.resume_from = last_epoch_in(self.runner.save_checkpoint_path)
+            yield
+
+    def _settings(self) -> dict[str, str]:
+        """What makes it another run, as opposed to more epochs or processes for the same."""
+        config, runner = self.builder.config, self.runner
+        settings = {
+            **config.hyper_parameters,
+            "optimizer": f"{config.optimizer.kind} {config.optimizer.learning_rate}",
+        }
+        settings["asp"] = runner.asp and f"{runner.asp.keep}:{runner.asp.m}"
+        settings["finetuning_aspect_varnames"] = list(runner.finetuning_aspect_varnames)
+        settings["init_model_path"], settings["seed"] = runner.init_model_path, runner.seed
+        for phase in config.phases_of(runner):
+            settings[f"{phase.name}.model"] = phase.model
+            settings[f"{phase.name}.data_path"] = config.datasets[phase.dataset_name].data_path
+        return {key: str(value) for key, value in settings.items()}
+
+    def resume(self) -> None:
+        context, path = self.context, self.context.resume_from
+        if path is None:
+            return
+        remedy = f"To start afresh, move {path.parent} away or choose another save_checkpoint_path"
+        try:
+            index = read_index(path)
+            context.say(f"resuming after epoch {int(path.name)}. {remedy}")
+            for phase in context.phases:
+                phase.init_phase = None  # that is about init_model_path
+                saved = index["phases"][phase_name_in(index, phase, path)]
+                if len(context.phases) > 1 and phase.name not in index["phases"]:
+                    raise ValueError(f"{path} has no phase {phase.name!r}")
+                context.warm_start(phase, path, whole_model=True)
+                for kept, state in zip(phase.main_program.kept, saved["kept"], strict=False):
+                    kept.restorer(state)()
+        except ValueError as error:
+            error.add_note(f"This was to resume from {path}. {remedy}.")
+            raise
+        context.current_epoch, then, now = int(path.name) + 1, index["settings"], self._settings()
+        changes = [f"{key} was {then.get(key)!r}" for key in {**then, **now} if then.get(key) != now.get(key)]
+        if changes and context.fleet.rank == 0:
+            warnings.warn(
+                f"{path} was trained with other settings: {'; '.join(changes)}. {remedy}", stacklevel=2
+            )
+
+    def after_step(self, epoch: int, steps: int) -> None:
+        runner = self.runner
+        if runner.save_step_path and steps % runner.save_step_interval == 0 and self.context.fleet.rank == 0:
+            with self._written(runner.save_step_path, epoch) as folder:
+                publish(folder, f"epoch_{epoch}_batch_{steps}")
+
+    def after_epoch(self, epoch: int) -> Path | None:
+        """Returns the new checkpoint, if one is due."""
+        runner, saved = self.runner, None
+        saves = (
+            runner.save_checkpoint_path
+            if is_due(epoch, runner.save_checkpoint_interval, runner.epochs)
+            else None
+        )
+        exports = (
+            runner.save_inference_path
+            if is_due(epoch, runner.save_inference_interval, runner.epochs)
+            else None
+        )
+        if (parent := saves or exports) and self.context.fleet.rank == 0:
+            with self._written(parent, epoch) as folder:
+                try:  # first, since a run that is killed after the checkpoint does not come back here
+                    for phase in self.context.phases if exports else ():
+                        self._export(phase, folder, Path(exports or "", str(epoch), phase.name))
+                finally:
+                    saved = publish(folder, str(epoch)) if saves else None
+        self.context.fleet.total(np.zeros(1))  # nobody trains on while the servers write
+        return saved
+
+    @contextlib.contextmanager
+    def _written(self, parent: Path, epoch: int) -> Iterator[Path]:
+        with unfinished_folder(parent) as folder:
+            saved = {phase: self.context.fleet.write(phase, folder) for phase in self.context.phases}
+            write_index(folder, saved, epoch, self._settings())
+            yield folder
+
+    def _export(self, trained: Phase, checkpoint: Path, target: Path) -> None:
+        """By way of the checkpoint, which is the one place that has the whole of every table."""
+        phase = self.builder.empty_phase(self.builder.config.phases[trained.name])
+        self.builder.record(phase, self.runner, is_infer=True).init_phase = None
+        saved = Checkpoint(checkpoint).phase_for(phase)
+        Context(phase, exe=self.context.exe).fleet.load(
+            phase, saved.only(match(phase, saved, None, True).loaded)
+        )
+        with static.scope_guard(phase.scope):
+            static.save_inference_model(
+                target, *exported_tensors(phase, self.runner), program=phase.main_program
+            )

@@ -1,8 +1,6 @@
 # DeepFM on raw Criteo rows. The workspace has train.txt and test.txt:
 #   oarlock run examples/criteo/deepfm.yaml -o workspace=FOLDER
-# The same in two workers, with or without parameter servers:
-#   ... -o runner.train.class=local_cluster_train -o runner.train.worker_num=2 -o runner.train.fleet_mode=collective
-#   ... -o runner.train.class=local_cluster_train -o runner.train.worker_num=2 -o runner.train.distribute_strategy=geo
+# docs/distributed.md has the overrides that run it in several processes.
 workspace: .
 mode: [train, infer]
 
@@ -20,8 +18,8 @@ dataset:
 
 hyper_parameters:
   optimizer:
-    class: Adam
-    learning_rate: 0.001
+    class: SGD  # on a few thousand rows, Adam learns rare ids by heart within two epochs
+    learning_rate: 0.03
   sparse_feature_number: 1000001
   sparse_feature_dim: 9
   fc_sizes: [128, 32]
@@ -38,7 +36,9 @@ runner:
 - name: train
   class: train
   phases: [train]
-  epochs: 2
+  epochs: 20
+  print_interval: 1000
+  save_checkpoint_interval: 10
   save_checkpoint_path: "{workspace}/checkpoints"
 - name: infer
   class: infer

@@ -87,7 +87,7 @@ class Machine:
         if status == "startup_pass":
             context.fleet.prepare()
             fleet, mode = context.fleet, context.fleet_mode
-            cluster = f", {mode} with {fleet.workers} worker{'s' * (fleet.workers > 1)}" if mode else ""
+            cluster = f"; fleet {mode} of {fleet.workers} worker{'s' * (fleet.workers > 1)}" if mode else ""
             if fleet.servers:
                 cluster += (
                     f" and {fleet.servers} server{'s' * (fleet.servers > 1)}, {context.distribute_strategy}"

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 import oarlock
-from oarlock import ParamAttr, Parameter, Tensor
+from oarlock import ParamAttr, Parameter, Tensor, static
 from oarlock.autograd import RowSparseTensor
+from oarlock.extension import assign_rows, find_op, storage_of
 from oarlock.utils import unique_name
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 Array: TypeAlias = "NDArray[Any]"
 Gradients: TypeAlias = "dict[str, Array | tuple[Array, Array]]"
 """By parameter: an array or, for a table, row numbers and their values."""
+
+_GATHER = find_op("gather")
 
 
 class Holding:
@@ -32,6 +37,8 @@ class Holding:
         }  # each table, with the state that has a row for each
         self.copies: list[str] = []  # a table's other state, of which each of its holders has all
         self.trained = [one.name for one, _ in phase.gradients if one.name in values]
+        self._scope = static.Scope()
+        self._update: tuple[object, static.PreparedProgram] | None = None
         if not self.trained:
             return
         assert phase.make_optimizer is not None
@@ -56,22 +63,46 @@ class Holding:
         return [name for name in self.variables if name not in by_row]
 
     def rows(self, name: str, numbers: Array) -> Array:
-        return self.variables[name].detach()[oarlock.to_tensor(numbers)].numpy()
+        return _GATHER(self.variables[name].detach(), oarlock.to_tensor(numbers), axis=0, wraps=False).numpy()
 
     def set_rows(self, name: str, numbers: Array, values: Array) -> None:
-        oarlock.extension.assign_rows(self.variables[name], *map(oarlock.to_tensor, (numbers, values)))
+        assign_rows(self.variables[name], *map(oarlock.to_tensor, (numbers, values)))
 
     def apply(self, gradients: Gradients) -> None:
-        pairs: list[tuple[Tensor, Tensor]] = []
-        for name, grad in gradients.items():
-            parameter = self.model[name]
-            if isinstance(grad, tuple):
-                numbers, values = map(oarlock.to_tensor, grad)
-                pairs.append((parameter, RowSparseTensor(numbers, values, parameter.shape)))
-            else:
-                pairs.append((parameter, oarlock.to_tensor(grad)))
-        if pairs:
+        """One step of the optimizer, with a gradient for each of `trained`."""
+        if not self.trained:
+            return
+        feed = {}
+        for name in self.trained:
+            if isinstance(grad := gradients[name], tuple):
+                feed[f"{name}@ROWS"], grad = _padded(*grad)
+            feed[f"{name}@GRAD"] = grad
+        # Masks become part of the update when it is recorded.
+        patterns = [storage_of(self.model[name]).pattern for name in self.trained]
+        if self._update is None or self._update[0] != patterns:
+            self._update = patterns, static.Executor().prepare(self._recorded_update(), feed)
+        self._update[1](feed, scope=self._scope)
+
+    def _recorded_update(self) -> static.Program:
+        with static.program_guard(program := static.Program(), static.Program()):
+            pairs = []
+            for name in self.trained:
+                parameter, shape = self.model[name], self.model[name].shape
+                grad = static.data(
+                    f"{name}@GRAD", [name, *shape[1:]] if name in self.by_row else shape, parameter.dtype
+                )
+                if name in self.by_row:
+                    grad = RowSparseTensor(static.data(f"{name}@ROWS", [name], "int64"), grad, shape)
+                pairs.append((parameter, grad))
             self._optimizer.apply_gradients(pairs)
+        return program
+
+
+def _padded(numbers: Array, values: Array) -> tuple[Array, Array]:
+    """With zeros for the first row, up to one of few lengths, since a plan is laid out anew for each."""
+    missing = -len(numbers) % (1 << max(len(numbers).bit_length() - 2, 0))
+    zeros = np.zeros((missing, *values.shape[1:]), values.dtype)
+    return np.concatenate([numbers, numbers[:1].repeat(missing)]), np.concatenate([values, zeros])
 
 
 def _twin(name: str, declared: Tensor, array: Array) -> Tensor:

@@ -67,6 +67,8 @@ class WorkerProgram:
                 self._parts[parameter.name] = [grad]
                 if parameter.name in tables and is_row_sparse(grad):
                     self._parts[parameter.name] = [grad.indices(), *grad.row_totals()]
+                else:  # a plan would pack a weight that it never writes, and do so again after every step
+                    oarlock.assign(parameter, parameter)
 
     def run(self, feed: Mapping[str, Any], fetch_list: Sequence[Tensor]) -> tuple[list[Any], Gradients]:
         """What was asked for, and the gradients, in which a table's rows are distinct."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import oarlock
+from oarlock import static
 from oarlock.static import scope_guard
 from oarlock_mpi._sharing import Packed, packed, unpack_into
 
@@ -22,6 +23,13 @@ class Worker:
     def __init__(self, link: Link, number: int, phase: Phase, layout: Layout) -> None:
         self.link, self.number, self.phase, self.layout = link, number, phase, layout
         self.declared = phase.main_program.state_dict()
+        dense = [one for one, _ in phase.gradients if one.name not in layout.tables]
+        with static.program_guard(setting := static.Program()), oarlock.no_grad():
+            for parameter in dense:
+                oarlock.assign(
+                    static.data(f"{parameter.name}@NEW", parameter.shape, parameter.dtype), parameter
+                )
+        self._setting = static.Executor().prepare(setting, [f"{one.name}@NEW" for one in dense])
 
     def ask_all(self, request: str, *arguments: Any) -> list[Any]:
         return self.link.ask_all(self.number, request, *arguments)
@@ -81,13 +89,12 @@ class Worker:
     def step(self, rows: int, gradients: Gradients) -> None:
         kept = [one.state() for one in self.phase.main_program.kept]
         arguments = [(rows, part, kept) for part in self.divided(gradients, self.layout.homes)]
-        for values in self.link.ask_each(self.number, "push", arguments):
-            self.set_values(values)
+        answers = self.link.ask_each(self.number, "push", arguments)
+        self.set_values({name: array for values in answers for name, array in values.items()})
 
     def set_values(self, values: Mapping[str, Array]) -> None:
-        with scope_guard(self.phase.scope):
-            for name, array in values.items():
-                self.declared[name].set_value(array)
+        """Of all trained parameters but the tables. In place, so that plans stay as they are."""
+        self._setting({f"{name}@NEW": array for name, array in values.items()}, scope=self.phase.scope)
 
     def finish(self) -> None:
         self.ask_all("finish")

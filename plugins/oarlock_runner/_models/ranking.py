@@ -11,7 +11,7 @@ import oarlock
 from oarlock import ParamAttr, Tensor, nn
 from oarlock.extension import named
 from oarlock.nn import functional, initializer
-from oarlock_runner._config.values import Check, list_of, whole
+from oarlock_runner._config.values import Check, list_of, number, whole
 from oarlock_runner._data.dataset import ID_COUNT
 from oarlock_runner._models.base import ModelBase, Outputs
 
@@ -22,6 +22,7 @@ SETTINGS: Mapping[str, tuple[Check, Any]] = {
     "sparse_feature_number": (whole(1), ID_COUNT),
     "sparse_feature_dim": (whole(1), 9),
     "fc_sizes": (list_of(whole(1)), [512, 256, 128, 32]),
+    "reg": (number, 0.0),
     "sparse_inputs_slots": (whole(1), None),
     "dense_input_dim": (whole(0), None),
 }
@@ -32,7 +33,6 @@ WITHOUT_EFFECT = (
     "hidden2_units",
     "hidden3_units",
     "num_field",
-    "reg",
 )
 
 # Most rows are seen seldom or never, so they start too small to drown what the others have learnt.
@@ -61,8 +61,12 @@ class _ClickModel(ModelBase):
             if self._setting(key) not in (None, found):
                 raise ValueError(f"{key} is {self._setting(key)}, but the dataset has {found}; leave it out")
         table = self._table("embedding", self._setting("sparse_feature_dim"), _SMALL)
-        logit = self._logit(inputs, inputs.embed(table, name="embeddings"))
+        logit = self._logit(inputs, embeddings := inputs.embed(table, name="embeddings"))
         loss = functional.binary_cross_entropy_with_logits(logit, inputs.label.astype("float32"))
+        if (
+            weight := self._setting("reg")
+        ) and not is_infer:  # on the batch's rows, so that updates stay sparse
+            loss = loss + embeddings.square().sum([1, 2]).mean() * weight
         return Outputs(loss, _called("prediction", functional.sigmoid(logit)))
 
     @abc.abstractmethod
@@ -107,19 +111,18 @@ class WideDeep(_ClickModel):
 
 
 class DeepFM(_ClickModel):
-    """`WideDeep` plus the inner product of every pair of fields. A dense value scales a vector of its own."""
+    """`WideDeep` plus the inner product of every pair of sparse slots.
+
+    Dense values stay out of the pairs: their squares made training unstable, and AUC lower.
+    """
 
     def _logit(self, inputs: Inputs, embeddings: Tensor) -> Tensor:
-        total, squares = embeddings.sum(1), embeddings.square().sum(1)
-        if inputs.dense_slots:
-            shape = [inputs.dense.shape[1], embeddings.shape[2]]
-            vectors = oarlock.create_parameter(shape, "float32", attr=ParamAttr("dense_embedding", _SMALL))
-            total, squares = (
-                total + inputs.dense @ vectors,
-                squares + inputs.dense.square() @ vectors.square(),
-            )
-        pairs = _called("pairs", (total.square() - squares).sum(1, keepdim=True) / 2)
-        return self._deep(inputs, embeddings) + self._wide(inputs) + pairs
+        twice = embeddings.sum(1).square() - embeddings.square().sum(1)
+        return (
+            self._deep(inputs, embeddings)
+            + self._wide(inputs)
+            + _called("pairs", twice.sum(1, keepdim=True) / 2)
+        )
 
 
 BUILT_IN: Mapping[str, type[ModelBase]] = {"deepfm": DeepFM, "dnn": DNN, "wide_deep": WideDeep}

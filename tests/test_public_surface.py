@@ -17,7 +17,7 @@ SOURCES = sorted(
 BUILT_ON_THE_KERNEL = ("oarlock_amp", "oarlock_asp", "oarlock_native", "oarlock_numpy", "oarlock_pytest")
 BUILT_ON_THE_KERNEL += ("oarlock._cli", "oarlock.nn", "oarlock.optimizer", "oarlock.static.nn")
 BUILT_ON_THE_KERNEL += ("oarlock._summary", "oarlock.io", "oarlock.metric", "oarlock.regularizer")
-BUILT_ON_THE_KERNEL += ("oarlock_onnx", "oarlock.commands")
+BUILT_ON_THE_KERNEL += ("oarlock_onnx", "oarlock.commands", "oarlock_runner", "oarlock_startup", "oarlock_mpi")
 
 
 def module_name(path):

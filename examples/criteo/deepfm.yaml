@@ -19,10 +19,11 @@ dataset:
 hyper_parameters:
   optimizer:
     class: SGD  # on a few thousand rows, Adam learns rare ids by heart within two epochs
-    learning_rate: 0.03
+    learning_rate: 0.1
   sparse_feature_number: 1000001
   sparse_feature_dim: 9
   fc_sizes: [128, 32]
+  reg: 0.1
 
 phase:
 - name: train
@@ -36,9 +37,9 @@ runner:
 - name: train
   class: train
   phases: [train]
-  epochs: 20
+  epochs: 24
   print_interval: 1000
-  save_checkpoint_interval: 10
+  save_checkpoint_interval: 6
   save_checkpoint_path: "{workspace}/checkpoints"
 - name: infer
   class: infer

@@ -14,6 +14,7 @@ import oarlock
 from helpers import most_in_a_group
 from oarlock_hookspecs import hooks
 from onnx_helpers import exported
+from runner_helpers import finished
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,16 +22,28 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys, oarlock_plugins):
-    """A `text` block straight after a Python block is what that prints. A block's own tests are run too."""
+    """A `text` block straight after a Python block is what that prints. A block's own tests are run too.
+
+    A block that starts with a file's name is that file, and an `sh` block has commands.
+    """
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "page"}
-    for code, printed in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
-        exec(compile(code, page.name, "exec"), names)
-        assert capsys.readouterr().out == printed
+    for kind, code, printed in re.findall(r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
+        if file := re.match(r"# (\w+\.\w+)\n", code):
+            Path(file[1]).write_text(code[file.end() :], encoding="utf-8")
+        elif kind == "sh":
+            assert finished(["sh", "-ec", code]).stderr == ""
+        elif kind == "python":
+            exec(compile(code, page.name, "exec"), names)
+            assert capsys.readouterr().out == printed
         for name in [name for name in names if name.startswith("test_")]:
             names.pop(name)(oarlock_plugins)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (link or page.name)
+        assert target.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], link
 
 
 def test_every_hook_is_documented():

@@ -17,7 +17,13 @@ SOURCES = sorted(
 BUILT_ON_THE_KERNEL = ("oarlock_amp", "oarlock_asp", "oarlock_native", "oarlock_numpy", "oarlock_pytest")
 BUILT_ON_THE_KERNEL += ("oarlock._cli", "oarlock.nn", "oarlock.optimizer", "oarlock.static.nn")
 BUILT_ON_THE_KERNEL += ("oarlock._summary", "oarlock.io", "oarlock.metric", "oarlock.regularizer")
-BUILT_ON_THE_KERNEL += ("oarlock_onnx", "oarlock.commands", "oarlock_runner", "oarlock_startup", "oarlock_mpi")
+BUILT_ON_THE_KERNEL += (
+    "oarlock_onnx",
+    "oarlock.commands",
+    "oarlock_runner",
+    "oarlock_startup",
+    "oarlock_mpi",
+)
 
 
 def module_name(path):
@@ -42,6 +48,7 @@ def private_uses(path):
             isinstance(node, ast.Attribute)
             and re.match("_[^_]", node.attr)
             and ast.unparse(node.value) != "self"
+            and ast.unparse(node) != "os._exit"  # public, despite its name
         ):
             yield ast.unparse(node)
 

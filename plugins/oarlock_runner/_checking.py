@@ -221,7 +221,9 @@ def _warn_of_unread(builder: Builder) -> None:
     config: Config = builder.config
     asked = builder.hyper_parameters.asked | {"optimizer"}
     if not any(getattr(runner, key) for runner in config.mode for key, _, _ in REPLACEMENTS.values()):
-        for key in (key for key in config.hyper_parameters if key not in asked):
+        for key in (
+            k for k, value in config.hyper_parameters.items() if k not in asked and value is not None
+        ):
             hint = "" if key in WITHOUT_EFFECT else f"; of the keys that they read, {nearest(key, asked)}"
             config.document.warn(("hyper_parameters", key), f"has no effect on the models in mode{hint}")
 

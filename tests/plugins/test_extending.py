@@ -137,9 +137,11 @@ def test_startup_strategies_are_merged_and_clashes_are_named(oarlock_plugins):
     def offering(**strategies):
         return types.SimpleNamespace(oarlock_startup_strategies=hookimpl(lambda: strategies))
 
+    shipped = startup_strategies()
+    assert sorted(shipped) == ["collective", "finetune", "infer", "ps", "single"]
     oarlock_plugins.register(offering(warm=dict), "first")
     oarlock_plugins.register(offering(cold=list), "second")
-    assert startup_strategies() == {"warm": dict, "cold": list}
+    assert startup_strategies() == {**shipped, "warm": dict, "cold": list}
     oarlock_plugins.register(offering(warm=set), "third")
     with pytest.raises(
         RuntimeError, match="'first' and plugin 'third' both offer the startup strategy 'warm'"

@@ -1,0 +1,231 @@
+import gzip
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oarlock.runner import run
+
+from oarlock_runner._building import Builder
+from oarlock_runner._config.schema import read_config
+from runner_helpers import clicks, config, trainer, write_clicks
+
+SLOTS = {"sparse_slots": "click user item", "dense_slots": "x:2"}
+SLOT_LINES = "click:1 user:3 item:4 x:0.5 x:-2\nx:1e-3 item:7 click:0 x:40 user:9\n"
+TABLE = "click,user,item,x1,x2\n1,ann,tea,0.5,-2\n0,bob,tea,,40\n"
+CRITEO = "".join(
+    "\t".join(row) + "\n"
+    for row in (
+        ["1", "10", "-3", *[""] * 11, "68fd1e64", "abc", *[""] * 24],
+        ["0", *"5" * 13, *["0a1b2c3d"] * 26],
+    )
+)
+SAMPLES = {
+    "slots": (SLOT_LINES, SLOTS),
+    "csv": (TABLE, {**SLOTS, "format": "csv"}),
+    "criteo": (CRITEO, {"format": "criteo"}),
+}
+
+
+def dataset(path, **keys):
+    settings = config(trainer())
+    settings["dataset"] = [{"name": "clicks", "data_path": path, "batch_size": 1000, **keys}]
+    settings["hyper_parameters"]["sparse_feature_number"] = 1_000_001
+    return Builder(read_config(settings)).dataset("clicks")
+
+
+def read(content, **keys):
+    Path("data").write_bytes(content if isinstance(content, bytes) else content.encode())
+    (batch,) = dataset("data", **keys)
+    return {name: array.tolist() for name, array in batch.items()}
+
+
+def test_slot_lines_in_any_order_with_lists_and_gaps():
+    text = SLOT_LINES + "click:1 user:5 other:9 user:6 user:9223372036854775807\n"
+    assert read(text, **SLOTS, padding=2) == {
+        "click": [[1], [0], [1]],
+        "user": [[3, -1, -1, -1], [9, -1, -1, -1], [5, 6, 2**63 - 1, -1]],
+        "item": [[4], [7], [2]],
+        "x": [[0.5, -2], [pytest.approx(0.001), 40], [2, 2]],
+    }
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=8),
+    st.sampled_from(["{}", "{:f}", "{:+.3E}", "{:.30f}", "{:.0f}."]),
+    st.integers(0, 2**63 - 1),
+)
+def test_numbers_are_read_as_python_reads_them(numbers, spelling, identity):
+    words = list(map(spelling.format, numbers))
+    batch = read(
+        "".join(f"click:0 user:{identity} x:{word}\n" for word in words), **{**SLOTS, "dense_slots": "x"}
+    )
+    np.testing.assert_allclose(np.ravel(batch["x"]), np.float32(list(map(float, words))), rtol=2e-7)
+    assert batch["user"] == [[identity]] * len(words)
+
+
+def test_criteo_is_scaled_and_hashed_as_in_paddlerec():
+    batch, rows = read(CRITEO, format="criteo"), [line.split("\t") for line in CRITEO.split("\n")[:-1]]
+    assert batch["click"] == [[1], [0]]
+    assert batch["dense_feature"][0] == [0.5] + [0] * 12
+    np.testing.assert_allclose(batch["dense_feature"][1][:5], [5 / 20, 8 / 603, 0.05, 0.1, 5 / 64000], 1e-6)
+    for column in range(14, 40):
+        hashes = [xxhash.xxh32_intdigest(f"{column}{row[column]}".encode()) for row in rows]
+        assert batch[str(column - 13)] == [[one % 1_000_001] for one in hashes]
+    logs = read(CRITEO, format="criteo", dense_transform="log")["dense_feature"][0][:3]
+    np.testing.assert_allclose(logs, [np.log(11), -np.log(4), 0], 1e-6)
+
+
+def test_a_table_by_its_header():
+    batch = read(TABLE, **SLOTS, format="csv")
+    assert (batch["click"], batch["x"]) == ([[1], [0]], [[0.5, -2], [0, 40]])
+    hashes = [xxhash.xxh32_intdigest(f"user\t{name}".encode()) for name in ("ann", "bob")]
+    assert batch["user"] == [[one % 1_000_001] for one in hashes]
+    assert read("y,id\n1,7.0\n", format="csv", sparse_slots="y id", hash_ids=False) == {
+        "y": [[1]],
+        "id": [[7]],
+    }
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\ufeff" + text,
+        lambda text: "\n" + text.replace("\n", "\n \n\n"),
+        lambda text: text.replace("\n", "  \n"),
+        lambda text: text.removesuffix("\n"),
+        lambda text: gzip.compress(text.encode()),
+    ],
+    ids=["crlf", "cr", "bom", "blank lines", "trailing spaces", "no last end", "gzip"],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(kind, saved):
+    text, keys = SAMPLES[kind]
+    assert read(saved(text), **keys) == read(text, **keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("Clicks, by user\n\n" + TABLE, {}),
+        (TABLE.replace(",", ";"), {}),
+        (TABLE.replace(",", "\t"), {}),
+        (TABLE.replace(",", ";").replace(".", ","), {"decimal": ","}),
+        (TABLE.replace("click,user", "Click , USER") + ",,,,\n", {}),
+        ('x2,"item",x1,user,click\n-2,"tea",0.5,ann,1\n40,tea,"",bob,0\n', {}),
+    ],
+)
+def test_a_table_as_spreadsheets_save_it_reads_like_a_clean_one(text, keys):
+    assert read(text, **SLOTS, format="csv", **keys) == read(TABLE, **SLOTS, format="csv")
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "message"),
+    [
+        ("slots", "user:9", "user:nine", "data, line 2, slot 'user': expected a whole number.*'nine'"),
+        ("slots", "user:9", "user:-9", "data, line 2, slot 'user'"),
+        ("slots", "user:9", "user 9", "data, line 2, field 5: expected name:value"),
+        ("slots", "x:40", "x:nan", "data, line 2, slot 'x': expected a number"),
+        ("slots", "x:40 ", "", "data, line 2, slot 'x': it has 1 values; give it 2"),
+        ("slots", "click:0 ", "", "data, line 2, slot 'click': the label is missing"),
+        ("criteo", "0\t5\t5", "0\t5\tfive", r"data, line 2, field 3 \(I2\): expected a number"),
+        ("criteo", "0\t5\t5", "0\t5", "data, line 2, field 40: a Criteo row has 40 fields, and this has 39"),
+        ("criteo", "1\t10", "label\t10", "data, line 1, field 1 .*a header needs format: csv"),
+        ("csv", "40", "4O", "data, line 3, column 'x' number 2: expected a number"),
+        ("csv", "0.5", '"0,5"', "data, line 2, column 'x' number 1: .*decimal"),
+        ("csv", "bob", "bob,b", "data, line 3, field 6: the header has 5 fields"),
+        ("csv", "bob", '"bob', "data, line 3: .*every quote is closed"),
+        ("csv", "user", "users", "data, line 1: .*the nearest is 'users'"),
+        ("csv", "click,user,item,x1,x2\n", "", "data has no header"),
+    ],
+)
+def test_a_bad_row_names_its_file_line_and_field(kind, old, new, message):
+    text, keys = SAMPLES[kind]
+    with pytest.raises(ValueError, match=message):
+        read(text.replace(old, new), **keys)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (SLOT_LINES.encode("utf-16"), "is UTF-16 text"),
+        (gzip.compress(SLOT_LINES.encode())[:-9], "is truncated"),
+        (gzip.compress(SLOT_LINES.encode() + b"x" * (5 << 20)), "line 3: it is longer than 1 MiB"),
+    ],
+    ids=["utf-16", "truncated", "long line"],
+)
+def test_a_bad_file_is_named(content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, **SLOTS)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("click:1 user:50", "slot 'user': the id 50 is beyond"), ("click:2", "slot 'click': .* 0 or 1, not 2")],
+)
+def test_what_the_model_cannot_take_is_named_with_its_line(line, message):
+    write_clicks("clicks.txt", 9000)  # past the first block
+    with Path("clicks.txt").open("a") as file:
+        file.write(f"\n{line}\n")
+    with pytest.raises(ValueError, match=f"clicks.txt, line 9002, {message}"):
+        run(config(trainer(), batch_size=4096))
+
+
+def test_batches_run_across_files_and_workers_share_them():
+    for seed, name in enumerate(["parts/a", "parts/b/c", "parts/d", "parts/.hidden"]):
+        Path(name).parent.mkdir(exist_ok=True)
+        write_clicks(name, 7, seed)
+    users = np.concatenate([clicks(7, seed)[1][:, 0] for seed in range(3)]).tolist()
+
+    def batches(keys, **options):
+        found = dataset("parts", **SLOTS, batch_size=4, **keys).batches(**options)
+        return [batch["user"].ravel().tolist() for batch in found]
+
+    whole = [users[start : start + 4] for start in range(0, 21, 4)]
+    assert batches({}) == batches({"drop_last": True}) == whole
+    assert batches({"drop_last": True}, training=True) == whole[:-1]
+    assert [batches({}, rank=rank, workers=2) for rank in (0, 1)] == [whole[0::2], whole[1::2]]
+    assert batches({"shard_by": "files"}, rank=1, workers=2) == [users[14:18], users[18:]]
+
+
+def test_memory_does_not_grow_with_the_file():
+    def peak(repeats):
+        Path("data").write_text(CRITEO * repeats)
+        tracemalloc.start()
+        assert sum(len(batch["click"]) for batch in dataset("data", format="criteo")) == 2 * repeats
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(40_000) < 1.2 * peak(4000)
+
+
+READER = """
+from oarlock.runner import ReaderBase
+
+class Words(ReaderBase):
+    def init(self):
+        self.count = self.hyper_parameters["sparse_feature_dim"]
+
+    def generate_sample(self, line):
+        def examples():
+            for word in line.split():
+                odd = int(word) % 2
+                yield [("label", [odd]), ("ids", [int(word)] * (odd + 1)), ("x", [0.5] * self.count)]
+        return examples
+"""
+
+
+def test_a_users_reader_gives_any_number_of_examples_and_is_blamed_with_the_line():
+    Path("reader.py").write_text(READER)
+    keys = {"data_converter": "reader.py", "reader_class_name": "Words"}
+    expected = {"label": [[0], [1], [0]], "ids": [[4, -1], [5, 5], [6, -1]], "x": [[0.5] * 3] * 3}
+    assert read("4 5\n\n6\n", **keys) == expected
+    with pytest.raises(ValueError, match=r"(?s)data, line 2: the reader failed .*'six'.*reader.py, line 11"):
+        read("4\nsix\n", **keys)

@@ -1,0 +1,127 @@
+"""What a run writes, and going on from it."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from oarlock.runner import Checkpoint, run
+
+import oarlock
+from helpers import most_in_a_group
+from runner_helpers import (
+    assert_same_values,
+    config,
+    evaluator,
+    outcome,
+    started,
+    trainer,
+    values_in,
+    wait_until,
+    written,
+)
+
+STORED = Path(__file__).parents[1] / "data" / "run-v1"
+MODEL = """
+import oarlock
+from oarlock import nn
+from oarlock.runner import ModelBase, Outputs
+
+class Model(ModelBase):
+    def net(self, inputs, is_infer):
+        settings = self.hyper_parameters
+        table = nn.Embedding(settings["sparse_feature_number"], settings["sparse_feature_dim"], sparse=True)
+        x = oarlock.concat([inputs.embed(table).flatten(1), inputs.dense], 1)
+        width = settings["fc_sizes"][0]
+        logit = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1D(width), nn.Dropout(0.2), nn.Linear(width, 1))(x)
+        self.scheduler = oarlock.optimizer.lr.ExponentialDecay(0.05, 0.5)
+        loss = nn.functional.binary_cross_entropy_with_logits(logit, inputs.label.astype("float32"))
+        return Outputs(loss, nn.functional.sigmoid(logit), metrics={"x": inputs.dense.mean()})
+"""
+
+
+def test_what_is_saved_and_when():
+    keys = {"save_step_path": "steps", "save_step_interval": 5, "runner_result_dump_path": "results.json"}
+    records = run(config(trainer(epochs=3, save_checkpoint_interval=2, **keys)))
+    assert sorted(os.listdir("train")) == ["1", "2"]
+    assert [one.path.name for one in Checkpoint.all_in("steps")] == [f"epoch_{n}_batch_5" for n in range(3)]
+    assert json.loads(Path("results.json").read_text()) == records
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(engine):
+    """With masks, a schedule, dropout and statistics."""
+    Path("model.py").write_text(MODEL)
+    whole = run(config(trainer("whole", epochs=3, asp=True), model="model.py"))
+    for epochs, trained in ((2, [0, 1]), (3, [2]), (3, [])):
+        records = run(config(trainer(epochs=epochs, asp=True), model="model.py"))
+        assert [(one["epoch"], one["x"]) for one in records] == [(n, whole[n]["x"]) for n in trained]
+    assert_same_values("train/2", "whole/2")
+
+
+def test_pruning_starts_at_its_epoch_and_reaches_the_saved_model():
+    asp = {"start_epoch": 1, "excluded_layers": ["fc_1"]}
+    run(config(trainer(epochs=3, asp=asp, save_inference_path="models"), evaluator()))
+    weights = [values_in(f"train/{epoch}") for epoch in range(3)]
+    assert [most_in_a_group(one["fc_0.w"]) for one in weights] == [4, 2, 2]
+    assert weights[2]["fc_1.w"].all()
+    assert weights[2]["embedding"].all()
+    assert most_in_a_group(oarlock.jit.load("models/2/main").state_dict()["fc_0.w"]) == 2
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_command_loses_no_checkpoint(how):
+    process = started(["oarlock", "run", written(config(trainer(epochs=10_000, asp=True)))])
+    wait_until(Path("train/1").exists)
+    process.send_signal(how)
+    result = outcome(process)
+    assert (result.returncode != 0, "Traceback" in result.stderr) == (True, False)
+    done = len(Checkpoint.all_in("train"))
+    records = run(config(trainer(epochs=done + 1, asp=True), trainer("whole", epochs=done + 1, asp=True)))
+    assert (records[0]["epoch"], len(os.listdir("train"))) == (done, done + 1)
+    assert_same_values(f"train/{done}", f"whole/{done}")
+
+
+def test_resuming_with_other_settings_is_told():
+    run(config(trainer(epochs=1)))
+    with pytest.warns(UserWarning, match="other settings: optimizer was 'Adam 0.02'"):
+        run(config(trainer(), rate=0.01))
+    with pytest.raises(ValueError, match=r"(?s)use the sizes that it was trained with.*To start afresh"):
+        run(config(trainer(epochs=3)), ["hyper_parameters.fc_sizes=[4, 4]"])
+
+
+def test_a_run_that_diverges_stops_before_it_saves():
+    with pytest.raises(ValueError, match=r"the loss is (nan|inf) .*lower the learning_rate"):
+        run(config(trainer(), optimizer="SGD", rate=1e30))
+    assert os.listdir("train") == []
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch):
+    run(config(trainer("lines", epochs=1, print_interval=3)))
+    assert [line.split(", ")[-1][:7] for line in capsys.readouterr().err.splitlines()] == [
+        "48 rows",
+        "96 rows",
+    ]
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    run(config(trainer(epochs=1)))
+    assert "━" in capsys.readouterr().err
+
+
+def test_a_checkpoint_of_version_1_resumes():
+    """Two servers wrote it, after one epoch of this config."""
+    shutil.copytree(STORED, "train/0")
+    record, evaluated, _ = run(config(trainer(asp=True), evaluator()))
+    assert (record["epoch"], most_in_a_group(values_in("train/1")["fc_0.w"])) == (1, 2)
+    assert (evaluated["loss"], record["loss"]) == pytest.approx((0.0, 0.0), abs=1e-5)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused():
+    for name in ("damaged", "newer"):
+        shutil.copytree(STORED, name)
+    next(Path("damaged").glob("part-*")).unlink()
+    oarlock.save({**oarlock.load("newer/index.checkpoint"), "version": 2}, "newer/index.checkpoint")
+    for name, message in (("damaged", "lacks its part"), ("newer", "upgrade oarlock")):
+        with pytest.raises(ValueError, match=message):
+            run(config(evaluator(name)))

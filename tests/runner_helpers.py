@@ -25,9 +25,16 @@ def clicks(count, seed=0):
     return (ids[:, 0] % 2 * 2 - 1 + dense[:, 0] > 0).astype(int), ids, dense
 
 
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
 def write_clicks(path, count, seed=0):
     rows = zip(*clicks(count, seed), strict=True)
     Path(path).write_text("".join(f"click:{y} user:{u} item:{i} x:{a} x:{b}\n" for y, (u, i), (a, b) in rows))
+
+
+PRUNING = {"excluded_layers": ["wide"]}  # whose two inputs make no group
 
 
 def trainer(name="train", **keys):
@@ -67,8 +74,15 @@ def values_in(checkpoint, phase="main"):
 
 def assert_same_values(actual, expected, tolerance=0, phase="main"):
     """Of two checkpoints, the optimizer's state included."""
-    actual, expected = values_in(actual, phase), values_in(expected, phase)
-    assert sorted(actual) == sorted(expected)
+    actual, expected = (  # a server has no mask for a weight that is not pruned
+        {
+            n: array
+            for n, array in values_in(path, phase).items()
+            if not (n.endswith("asp_mask") and array.all())
+        }
+        for path in (actual, expected)
+    )
+    assert sorted(actual) == sorted(expected), actual.keys() ^ expected.keys()
     for name, array in expected.items():
         assert_close(actual[name].astype("float64"), array, tolerance)
 

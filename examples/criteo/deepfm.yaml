@@ -9,7 +9,7 @@ dataset:
   data_path: "{workspace}/train.txt"
   format: criteo
   dense_transform: log
-  batch_size: 64
+  batch_size: 32
 - name: test
   data_path: "{workspace}/test.txt"
   format: criteo
@@ -19,7 +19,7 @@ dataset:
 hyper_parameters:
   optimizer:
     class: SGD  # on a few thousand rows, Adam learns rare ids by heart within two epochs
-    learning_rate: 0.1
+    learning_rate: 0.05  # at twice this, the stale gradients of async make the loss swing
   sparse_feature_number: 1000001
   sparse_feature_dim: 9
   fc_sizes: [128, 32]
@@ -37,7 +37,7 @@ runner:
 - name: train
   class: train
   phases: [train]
-  epochs: 24
+  epochs: 30
   print_interval: 1000
   save_checkpoint_interval: 6
   save_checkpoint_path: "{workspace}/checkpoints"

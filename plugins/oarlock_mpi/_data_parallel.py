@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-import oarlock
-from oarlock import Tensor, hookimpl
-from oarlock.extension import eager_mode, is_symbolic, require_choice, storage_of
+from oarlock import Tensor
+from oarlock.extension import is_symbolic, require_choice, storage_of
 from oarlock.nn import Layer
 from oarlock_mpi._reducer import Group
-from oarlock_mpi._sharing import from_root, share_tensors
+from oarlock_mpi._sharing import share_tensors
+from oarlock_mpi._training_state import share_training_state
 from oarlock_mpi._world import world
-
-if TYPE_CHECKING:
-    from oarlock.optimizer import Optimizer
 
 
 class DataParallel(Layer):
@@ -54,7 +51,6 @@ class DataParallel(Layer):
         if (reducer := world().reducer) is not None:
             reducer.add(self._group, layers.parameters())
             self._group.share(0)
-            oarlock.get_plugin_manager().register(self._group)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._layers(*inputs, **options)
@@ -71,7 +67,12 @@ class DataParallel(Layer):
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
         """Around a loop that ranks may leave at different steps. After it, all have the last one's state."""
-        yield
+        try:
+            yield
+        except SystemExit as ending:  # which no excepthook sees
+            if ending.code:
+                world().fail()
+            raise
         if (reducer := world().reducer) is not None:
             reducer.settle("join")
 
@@ -83,29 +84,14 @@ class DataParallel(Layer):
 
 
 class _Replica(Group):
-    """Also a plugin, to learn which optimizers a rank that has missed steps must catch up on."""
-
     def __init__(self, layer: Layer, bucket_bytes: float) -> None:
         self.bucket_bytes = bucket_bytes
         self._layer = weakref.ref(layer)
-        self._parameters = weakref.WeakValueDictionary({id(one): one for one in layer.parameters()})
-        self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._unclaimed: list[
-            Mapping[str, Any] | None
-        ] = []  # states of optimizers that have not stepped here
+        self._parameters = weakref.WeakValueDictionary(dict(enumerate(layer.parameters())))
         self._patterns: list[object] = []
 
     def __deepcopy__(self, memo: object) -> Group:
         return self  # a copy of the model, such as for a moving average, is no replica
-
-    @hookimpl
-    def oarlock_optimizer_step_pre(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-        if weakref.ref(optimizer) not in self._optimizers and any(
-            id(one) in self._parameters for one in parameters
-        ):
-            self._optimizers.append(weakref.ref(optimizer))
-            if self._unclaimed and (state := self._unclaimed.pop(0)) is not None:
-                optimizer.set_state_dict(state)
 
     def _current_patterns(self) -> list[object]:
         return [storage_of(one).pattern for one in self._parameters.values()]
@@ -116,19 +102,8 @@ class _Replica(Group):
         )
 
     def share(self, root: int) -> None:
-        layer, optimizers = self._layer(), [reference() for reference in self._optimizers]
+        layer = self._layer()
         share_tensors({} if layer is None else {**dict(layer.named_buffers()), **layer.state_dict()}, root)
+        if self._patterns:  # not when it is wrapped, before which no step can have been missed
+            share_training_state(self._parameters, root)
         self._patterns = self._current_patterns()
-        with eager_mode():
-            if world().rank == root:
-                from_root([one and _as_arrays(one.state_dict()) for one in optimizers], root)
-                return
-            states = from_root(None, root)
-            for optimizer, state in zip(optimizers, states, strict=False):
-                if optimizer is not None and state is not None:
-                    optimizer.set_state_dict(state)
-            self._unclaimed, self._patterns = states[len(optimizers) :], self._current_patterns()
-
-
-def _as_arrays(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value.numpy() if isinstance(value, Tensor) else value for key, value in state.items()}

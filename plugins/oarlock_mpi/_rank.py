@@ -41,9 +41,11 @@ def _end_with_the_launcher(folder: Path, rank: int) -> None:
 
 
 def main(folder: Path, rank: int) -> None:
-    lock = os.open(folder / f"{rank}.new", os.O_CREAT | os.O_WRONLY)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    (folder / f"{rank}.new").rename(folder / f"{rank}.lock")
+    try:
+        fcntl.flock(os.open(folder / f"{rank}.new", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+        (folder / f"{rank}.new").rename(folder / f"{rank}.lock")
+    except FileNotFoundError:  # the job has ended already
+        return
     threading.Thread(target=_end_with_the_launcher, args=(folder, rank), daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: _end_at_once(folder, f"{rank}.stopped", ""))
     try:

@@ -100,6 +100,11 @@ class Reducer:
         """Return when every rank has come for `errand`, all with the same state."""
         if self._is_broken and errand == "exit":
             return
+        if self._world.has_servers and errand != "exit":
+            raise RuntimeError(
+                f"{errand} needs every rank, and the servers are serving; use context.fleet.total among the "
+                "workers, or call context.fleet.close() first"
+            )
         while not (header := self._header(errand)).errands.all():
             self._begin(header, is_training=False).finish()
             self._share_new_masks(header)

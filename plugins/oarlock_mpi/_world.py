@@ -22,6 +22,7 @@ _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 class World:
     def __init__(self) -> None:
         self.rank, self.size, self.has_failed = 0, 1, False
+        self.has_servers = False  # which answer this worker's requests, and nothing else
         self.mpi: Any = None
         self.comm: Any = None
         self.reducer: Reducer | None = None

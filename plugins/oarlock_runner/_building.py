@@ -17,9 +17,9 @@ from oarlock.utils import unique_name
 from oarlock_runner._data.dataset import Dataset, Demands
 from oarlock_runner._models.base import ModelBase, Outputs
 from oarlock_runner._models.inputs import Inputs
-from oarlock_runner._models.ranking import BUILT_IN
+from oarlock_runner._models.ranking import BUILT_IN, cut_with_penalty
 from oarlock_runner._phase import Phase
-from oarlock_runner._user_code import UserFiles, noting_the_line
+from oarlock_runner._user_code import UserFiles
 from oarlock_runner._wording import nearest
 
 if TYPE_CHECKING:
@@ -27,6 +27,12 @@ if TYPE_CHECKING:
     from oarlock_runner._config.schema import Config, PhaseConfig, RunnerConfig
 
 RECORD_KEYS = ("runner", "phase", "epoch", "loss", "auc", "rows", "seconds", "checkpoint")
+
+
+class _MissingKeyError(KeyError, ValueError):
+    """A `KeyError` for `get` and `in`, and bad input for the command."""
+
+    __str__ = ValueError.__str__
 
 
 class _Watched(Mapping[str, Any]):
@@ -38,6 +44,8 @@ class _Watched(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         self.asked.add(key)
+        if key not in self._values:
+            raise _MissingKeyError(f"hyper_parameters has no {key!r}; add it")
         return self._values[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -88,7 +96,8 @@ class Builder:
             self.demands.setdefault(phase.name, Demands()),
         )
         with contextlib.ExitStack() as stack:
-            stack.enter_context(noting_the_line(Path(config.model)))
+            if config.model not in BUILT_IN:
+                stack.enter_context(self.code.running(Path(config.model)))
             stack.enter_context(static.program_guard(phase.main_program, phase.startup_program))
             stack.enter_context(static.scope_guard(phase.scope))
             stack.enter_context(unique_name.guard())
@@ -106,7 +115,9 @@ class Builder:
             if is_infer:
                 phase.main_program = phase.main_program.clone(for_test=True)
             else:
-                phase.minimize(outputs.loss, make_optimizer, runner.finetuning_aspect_varnames)
+                cut = runner.finetuning_aspect_varnames
+                cut = cut_with_penalty(phase.main_program, cut) if config.model in BUILT_IN else cut
+                phase.minimize(outputs.loss, make_optimizer, cut)
         return phase
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,10 +15,11 @@ from oarlock_runner._building import Builder
 from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths, last_epoch_in
 from oarlock_runner._config.document import Document, Place
 from oarlock_runner._data.dataset import Demands, format_name
-from oarlock_runner._epochs import prunable_names
 from oarlock_runner._machine import REPLACEMENTS
 from oarlock_runner._models.ranking import BUILT_IN, SETTINGS, WITHOUT_EFFECT
+from oarlock_runner._pruning import excludes, name_and_layers, prunable_names
 from oarlock_runner._saving import exported_tensors, folders_of, is_due
+from oarlock_runner._warm_start import match
 from oarlock_runner._wording import nearest
 
 if TYPE_CHECKING:
@@ -57,9 +57,10 @@ def check(builder: Builder) -> None:
     for runner in (one for one in config.mode if one.network_class_path is None):
         for phase in config.phases_of(runner):
             with _blaming(document, (*phase.place, "model")):
-                _check_program(
-                    builder, runner, builder.record(builder.empty_phase(phase), runner, runner.is_infer)
-                )
+                recorded = builder.record(builder.empty_phase(phase), runner, runner.is_infer)
+                _check_program(builder, runner, recorded)
+                with _blaming(document, (*runner.place, "init_model_path")):
+                    _check_start(config, runner, recorded)
     for phase in phases.values():
         with _blaming(document, config.datasets[phase.dataset_name].place):
             builder.dataset(phase.dataset_name).check(builder.demands.get(phase.name, Demands()))
@@ -106,6 +107,8 @@ def _check_keys(document: Document, runner: RunnerConfig) -> None:
         lacks_path = runner.init_model_path is None and runner.runner_class_path is None
         reject_if(lacks_path, "init_model_path", "class infer needs this: a checkpoint, or a folder of them")
         return
+    if runner.startup == "infer":
+        without_effect("the strategy infer loads nothing", "init_model_path")
     reject_if(runner.epochs is None and not runner.runner_class_path, "epochs", "training needs this; set it")
     for kind in ("checkpoint", "inference", "step"):
         if getattr(runner, f"save_{kind}_path") is None:
@@ -228,6 +231,17 @@ def _warn_of_unread(builder: Builder) -> None:
             config.document.warn(("hyper_parameters", key), f"has no effect on the models in mode{hint}")
 
 
+def _check_start(config: Config, runner: RunnerConfig, phase: Phase) -> None:
+    """Whether a checkpoint that is there already fits, for the strategies that load all of one."""
+    path, own = runner.init_model_path, not runner.is_infer and runner.save_checkpoint_path
+    if path is None or runner.startup_class_path or runner.runner_class_path or (own and last_epoch_in(own)):
+        return
+    earlier = config.mode[: config.mode.index(runner)]
+    loads_all = runner.is_infer or runner.strategy in ("single", "collective", "ps")
+    if loads_all and not any(_will_write(other, path) for other in earlier):
+        match(phase, Checkpoint(checkpoint_paths(path)[-1]).phase_for(phase), None, runner.is_infer)
+
+
 def _check_program(builder: Builder, runner: RunnerConfig, phase: Phase) -> None:
     document = builder.config.document
     if runner.is_infer:
@@ -238,10 +252,9 @@ def _check_program(builder: Builder, runner: RunnerConfig, phase: Phase) -> None
         )
         document.reject((*runner.place, "finetuning_aspect_varnames"), problem)
     if runner.asp:
-        parts = [name.split(".") for name in prunable_names(phase)]
-        names = [".".join(one[:end]) for one in parts for end in range(1, len(one) + 1)]
+        names = [one for name in prunable_names(phase) for one in name_and_layers(name)]
         for pattern in runner.asp.excluded_layers:
-            if pattern not in names and not fnmatch.filter(names, pattern):
+            if not any(excludes(pattern, name) for name in names):
                 problem = f"{pattern!r} matches no weight that could be pruned; {nearest(pattern, names)}"
                 document.reject((*runner.asp.place, "excluded_layers"), problem)
     if runner.save_inference_path:

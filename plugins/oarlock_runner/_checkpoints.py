@@ -80,8 +80,12 @@ def _from_file(path: Path) -> SavedPhase:
     return SavedPhase(path, variables, entries, list(saved["plugins"] or arrays), open={"": arrays})
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
+
+
 def read_index(path: Path) -> dict[str, Any]:
-    if not (path / _INDEX).is_file():
+    if not is_checkpoint(path):
         raise ValueError(
             f"{path} is no checkpoint, since it has no {_INDEX}; give a folder that a runner wrote"
         )
@@ -110,14 +114,14 @@ def phase_name_in(index: Mapping[str, Any], phase: Phase, path: Path) -> str:
 
 
 def checkpoint_paths(path: Path) -> list[Path]:
-    if (path / _INDEX).is_file() or _saved_program(path):
+    if is_checkpoint(path) or _saved_program(path):
         return [path]
     if not path.is_dir():
         raise ValueError(f"there is no checkpoint at {path}; paths start at the working directory")
     found, others = list[Path](), list[Path]()
     for entry in path.iterdir():
         if entry.is_dir() and not entry.name.startswith("."):
-            (found if (entry / _INDEX).is_file() or entry.name.isdecimal() else others).append(entry)
+            (found if is_checkpoint(entry) or entry.name.isdecimal() else others).append(entry)
     if not found:
         raise ValueError(
             f"there is no checkpoint in {path}; give a runner's save_checkpoint_path, or one in it"
@@ -126,9 +130,13 @@ def checkpoint_paths(path: Path) -> list[Path]:
         warnings.warn(
             f"{path} also has {sorted(one.name for one in others)}, which are no checkpoints", stacklevel=2
         )
-    return sorted(
-        found, key=lambda one: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", one.name))]
-    )
+    return sorted(found, key=_position)
+
+
+def _position(checkpoint: Path) -> list[str | int]:
+    """An epoch's checkpoint comes after those of its steps."""
+    name = f"epoch_{checkpoint.name}_end" if checkpoint.name.isdecimal() else checkpoint.name
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def last_epoch_in(folder: Path) -> Path | None:
@@ -167,7 +175,7 @@ def unfinished_folder(parent: Path) -> Iterator[Path]:
 def publish(folder: Path, name: str) -> Path:
     target = folder.with_name(name)
     with unfinished_folder(folder.parent) as old:
-        if (target / _INDEX).is_file():  # a step's, from an epoch that is being done again
+        if is_checkpoint(target):  # a step's, from an epoch that is being done again
             target.rename(old / name)
         folder.rename(target)
         if os.name == "posix":  # the rename itself must reach the disk

@@ -8,9 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from oarlock.static import Executor
-from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths
+from oarlock_runner._checkpoints import (
+    Checkpoint,
+    checkpoint_paths,
+    is_checkpoint,
+    publish,
+    unfinished_folder,
+    write_index,
+)
 from oarlock_runner._fleet import Fleet
 from oarlock_runner._phase import Phase
 from oarlock_runner._warm_start import WarmStart, match
@@ -103,6 +111,19 @@ class Context:
         self.warm_starts[phase.name] = report
         self.say(f"{phase.name} starts {report}")
         return report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all phases as the checkpoint folder `path`, wherever they are held. Every worker calls it."""
+        path = Path(path).resolve()
+        if path.exists() and not is_checkpoint(path) and (path.is_file() or any(path.iterdir())):
+            raise ValueError(f"{path} is there already, and is no checkpoint to replace; choose another")
+        self.fleet.total(np.zeros(1))
+        if self.fleet.rank == 0:
+            with unfinished_folder(path.parent) as folder:
+                saved = {phase: self.fleet.write(phase, folder) for phase in self.phases}
+                write_index(folder, saved, self.current_epoch, {})
+                publish(folder, path.name)
+        self.fleet.total(np.zeros(1))
 
     def __iter__(self) -> Iterator[str]:
         fields = (name for name in attrs.fields_dict(Context) if not name.startswith("_"))

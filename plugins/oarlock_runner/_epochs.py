@@ -11,16 +11,19 @@ import numpy as np
 
 import oarlock
 from oarlock import static
-from oarlock.extension import storage_of, write_atomically
+from oarlock.extension import write_atomically
+from oarlock.optimizer.lr import ReduceOnPlateau
 from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths
 from oarlock_runner._data.dataset import Dataset, rows_in
+from oarlock_runner._pruning import prune
 from oarlock_runner._reporting import Record, Reporter, Tally, described
+from oarlock_runner._settings import warn_if_evaluated_otherwise
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from oarlock_runner._building import Builder
-    from oarlock_runner._config.schema import AspConfig, RunnerConfig
+    from oarlock_runner._config.schema import RunnerConfig
     from oarlock_runner._context import Context
     from oarlock_runner._phase import Phase
     from oarlock_runner._saving import Saver
@@ -34,23 +37,30 @@ class Epochs:
     saver: Saver
     reporter: Reporter
     _steps: int = 0  # in this epoch
+    _dumped: list[Record] = attrs.Factory(list)  # by the run that this one resumes
 
     def train(self) -> None:
         context, runner = self.context, self.runner
         assert runner.epochs is not None
         if context.current_epoch >= runner.epochs:
             context.say(f"its {runner.epochs} epochs are trained already; raise epochs to go on")
-        for epoch in range(context.current_epoch, runner.epochs):
+            self.saver.export_if_missing()
+        first = context.current_epoch
+        self._dumped = _earlier_records(runner.runner_result_dump_path, first)
+        for epoch in range(first, runner.epochs):
             context.current_epoch, self._steps, results = epoch, 0, {}
             for number, phase in enumerate(context.phases):
-                if runner.asp and epoch >= runner.asp.start_epoch:
-                    self._prune(phase, runner.asp)
+                if runner.asp and epoch == max(runner.asp.start_epoch, first):
+                    prune(context, phase, runner.asp)
                 # From the position alone, so that a resumed run draws what it would have drawn.
                 position = [runner.seed, epoch, number, context.fleet.rank]
                 oarlock.seed(int(np.random.SeedSequence(position).generate_state(1, np.uint64)[0]))
                 results[phase] = self._pass(phase, f"epoch {epoch}")
-                if phase.model is not None and phase.model.scheduler is not None:
-                    phase.model.scheduler.step()
+                scheduler = phase.model.scheduler if phase.model else None
+                if isinstance(scheduler, ReduceOnPlateau):
+                    scheduler.step(results[phase]["loss"])
+                elif scheduler is not None:
+                    scheduler.step()
             saved = self.saver.after_epoch(epoch)  # before the log, which so never runs ahead of the disk
             for phase, own in results.items():
                 self._report(phase, epoch, own, saved)
@@ -66,6 +76,7 @@ class Epochs:
                 if number:  # so that nothing of the last checkpoint is left, such as a mask
                     phase.scope = static.Scope()
                 context.warm_start(phase, path, whole_model=True)
+                warn_if_evaluated_otherwise(self.builder, phase, path)
                 self._report(phase, context.current_epoch, self._pass(phase, path.name), path)
 
     def _pass(self, phase: Phase, title: str) -> Record:
@@ -105,21 +116,6 @@ class Epochs:
             raise ValueError(f"{title}: there was no batch; lower batch_size, or leave drop_last out")
         return tally.results()
 
-    def _prune(self, phase: Phase, config: AspConfig) -> None:
-        """Unless that is done. Frozen weights stay as they are, since they could not recover."""
-        asp, program, updated = oarlock.incubate.asp, phase.main_program, phase.updated_names()
-        with static.scope_guard(phase.scope):
-            present = phase.variables()
-            patterns = [storage_of(present[name]).pattern for name in updated if name in present]
-            if any(one and (one.keep, one.m) == (config.keep, config.m) for one in patterns):
-                return
-            frozen = [name for name in prunable_names(phase) if name not in updated]
-            asp.set_excluded_layers([*config.excluded_layers, *frozen], program)
-            masks = asp.prune_model(program, keep=config.keep, m=config.m, mask_algo=config.mask_algo)
-        self.context.fleet.share(phase)
-        pruned = [name for name, mask in masks.items() if not mask.all()]
-        self.context.say(f"{phase.name} keeps {config.keep} of every {config.m} weights in {pruned}")
-
     def _report(self, phase: Phase, epoch: int, results: Record, checkpoint: Path | None) -> None:
         if self.context.fleet.rank != 0:
             return
@@ -130,9 +126,13 @@ class Epochs:
         )
         self.context.say(f"{phase.name} epoch {epoch}: {described(results)}{where}")
         if dump := self.runner.runner_result_dump_path:
-            write_atomically(dump, json.dumps(self.reporter.records, indent=1).encode())
+            write_atomically(dump, json.dumps(self._dumped + self.reporter.records, indent=1).encode())
 
 
-def prunable_names(phase: Phase) -> list[str]:
-    uses = map(oarlock.extension.weight_use, phase.main_program.nodes)
-    return list(dict.fromkeys(use[0].name for use in uses if use and use[0].kind == "state"))
+def _earlier_records(dump: Path | None, epoch: int) -> list[Record]:
+    if not (epoch and dump and dump.is_file()):
+        return []
+    try:
+        return [record for record in json.loads(dump.read_bytes()) if record["epoch"] < epoch]
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(f"{dump} holds no records to add to; move it away") from None

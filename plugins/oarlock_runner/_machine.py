@@ -13,7 +13,6 @@ from oarlock.extension import eager_mode, fleets, startup_strategies
 from oarlock_runner._context import Context
 from oarlock_runner._epochs import Epochs
 from oarlock_runner._saving import Saver
-from oarlock_runner._user_code import noting_the_line
 from oarlock_runner._wording import nearest, shown
 
 if TYPE_CHECKING:
@@ -48,6 +47,8 @@ class Machine:
             oarlock.seed(runner.seed)
             if runner.is_fleet:
                 context.fleet_mode, context.fleet = runner.fleet_mode, fleets()[runner.fleet_mode](context)
+                if "worker_num" in runner.given and runner.worker_num != context.fleet.workers:
+                    context.say(f"worker_num has no effect; the launcher started {context.fleet.workers}")
             stack.enter_context(self._saver.claiming_folders())
             self._loop()
             context.fleet.close()
@@ -65,8 +66,7 @@ class Machine:
                 following = list(REPLACEMENTS)[list(REPLACEMENTS).index(done[-1]) + 1]
                 raise ValueError(
                     f"{self._name_of(done[-1])} left the status at {status!r}, which has been run; it must "
-                    "set "
-                    f'context["status"] = "{following}"'
+                    f'set context["status"] = "{following}"'
                 )
             if status == "train_pass" and "startup_pass" not in done:
                 raise ValueError(f'{self._name_of(done[-1])} skips "startup_pass", which every run needs')
@@ -105,8 +105,9 @@ class Machine:
             return dict(zip(REPLACEMENTS, own, strict=True))[status]
 
         def replacement(context: Context) -> None:
-            with noting_the_line(path):
-                getattr(self._builder.code.load_class(path, name)(context), method)(context)
+            kind = self._builder.code.load_class(path, name)
+            with self._builder.code.running(path):
+                getattr(kind() if kind.__init__ is object.__init__ else kind(context), method)(context)
 
         return replacement
 

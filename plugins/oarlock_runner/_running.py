@@ -25,7 +25,7 @@ def run_config(config: Config, log_json: str | os.PathLike[str] | None) -> list[
     log, mode, records = None if log_json is None else Path(log_json), builder.config.mode, []
     if log is not None:
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.open("a").close()  # so that a bad path fails now, and not after an epoch
+        _end_last_line(log)  # now, so that a bad path does not fail after an epoch
     site = next((fleets()[runner.fleet_mode] for runner in mode if runner.kind == "cluster_train"), None)
     with contextlib.nullcontext(0) if site is None else site.job() as process:
         for runner in mode:
@@ -37,6 +37,14 @@ def run_config(config: Config, log_json: str | os.PathLike[str] | None) -> list[
                 Machine(builder, runner, reporter).run()
                 records += reporter.records
     return records
+
+
+def _end_last_line(log: Path) -> None:
+    with log.open("ab") as file:
+        if log.is_file() and (size := log.stat().st_size):
+            with log.open("rb") as written:
+                written.seek(size - 1)
+                file.write(b"" if written.read(1) == b"\n" else b"\n")
 
 
 def _in_a_rank(config: Config, runner: RunnerConfig, reporter: Reporter) -> list[Record]:

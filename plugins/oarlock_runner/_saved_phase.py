@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension import plugin_state
+from oarlock.extension import is_symbolic, plugin_state
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,18 +48,14 @@ class SavedPhase:
         waiting: dict[str, NDArray[Any]] = {}
         file = _new_name()
         for name, tensor in tensors.items():
-            array = np.asarray(tensor)
-            described = {"shape": list(array.shape), "dtype": array.dtype.name, "parts": (parts := [])}
-            self.variables[name] = described
-            rows = max(_PART_BYTES * len(array) // max(array.nbytes, 1), 1) if array.ndim else 1
-            for start in range(0, max(len(array), 1) if array.ndim else 1, rows):
-                piece = array[start : start + rows] if array.ndim else array
+            self.variables[name] = {"shape": tensor.shape, "dtype": tensor.dtype.name, "parts": (parts := [])}
+            for start, piece in _pieces(tensor):
                 if name in waiting or (
                     waiting and sum(a.nbytes for a in waiting.values()) + piece.nbytes > _PART_BYTES
                 ):
                     oarlock.save(waiting, self.folder / file)
                     waiting, file = {}, _new_name()
-                waiting[name] = piece.copy()  # a view would keep the whole
+                waiting[name] = piece
                 parts.append([file, first_row + start * row_step, row_step])
         if waiting:
             oarlock.save(waiting, self.folder / file)
@@ -84,17 +81,26 @@ class SavedPhase:
     def read(self, name: str, *, first_row: int = 0, row_step: int = 1) -> NDArray[Any]:
         """A variable, or its rows `[first_row::row_step]`, where `first_row` is less than `row_step`."""
         shape, parts = (self.variables[name][key] for key in ("shape", "parts"))
-        result, filled = None, np.zeros(len(range(first_row, shape[0], row_step)) if shape else 1, bool)
-        for file, first, step in parts:
-            piece = self._piece(file, name)
-            if not shape:
-                return piece.copy()
-            result = np.empty((len(filled), *shape[1:]), piece.dtype) if result is None else result
-            places, off = np.divmod(first + step * np.arange(len(piece)) - first_row, row_step)
-            result[places[off == 0]], filled[places[off == 0]] = piece[off == 0], True
-        if result is None or not filled.all():
-            raise ValueError(f"{self.folder} lacks rows of {name!r}; copy it again")
+        first = self._piece(parts[0][0], name)
+        if not shape:
+            return first.copy()
+        result = np.empty((len(range(first_row, shape[0], row_step)), *shape[1:]), first.dtype)
+        for places, rows in self.blocks(name, first_row=first_row, row_step=row_step):
+            result[places] = rows
         return result
+
+    def blocks(
+        self, name: str, *, first_row: int = 0, row_step: int = 1
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """What `read` gives, some megabytes at a time: places in that, and the rows for them."""
+        filled = np.zeros(len(range(first_row, self.variables[name]["shape"][0], row_step)), bool)
+        for file, first, step in self.variables[name]["parts"]:
+            piece = self._piece(file, name)
+            places, off = np.divmod(first + step * np.arange(len(piece)) - first_row, row_step)
+            filled[places[off == 0]] = True
+            yield places[off == 0], piece[off == 0]
+        if not filled.all():
+            raise ValueError(f"{self.folder} lacks rows of {name!r}; copy it again")
 
     def plugin_entries(self, name: str) -> dict[str, NDArray[Any]]:
         """What `extension.plugin_state_restorers` takes for the parameter `name`."""
@@ -108,6 +114,18 @@ class SavedPhase:
         if name not in self._open[file]:
             raise ValueError(f"{self.folder / file} lacks {name!r}; copy the whole folder again")
         return np.asarray(self._open[file][name])
+
+
+def _pieces(tensor: Tensor) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each with its first row. A server's table is never copied whole."""
+    size = math.prod(map(int, tensor.shape)) * tensor.dtype.itemsize
+    if size <= _PART_BYTES:
+        yield 0, tensor.numpy()
+        return
+    count, whole = max(_PART_BYTES * len(tensor) // size, 1), tensor.numpy() if is_symbolic(tensor) else None
+    for start in range(0, len(tensor), count):
+        rows = np.arange(start, min(start + count, len(tensor)))
+        yield start, tensor.detach()[oarlock.to_tensor(rows)].numpy() if whole is None else whole[rows]
 
 
 def _new_name() -> str:

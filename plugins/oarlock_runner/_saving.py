@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +22,7 @@ from oarlock_runner._checkpoints import (
     write_index,
 )
 from oarlock_runner._context import Context
+from oarlock_runner._settings import settings_of, warn_of_changes
 from oarlock_runner._warm_start import match
 from oarlock_runner._wording import nearest
 
@@ -81,21 +81,6 @@ class Saver:
                 self.context.resume_from = last_epoch_in(self.runner.save_checkpoint_path)
             yield
 
-    def _settings(self) -> dict[str, str]:
-        """What makes it another run, as opposed to more epochs or processes for the same."""
-        config, runner = self.builder.config, self.runner
-        settings = {
-            **config.hyper_parameters,
-            "optimizer": f"{config.optimizer.kind} {config.optimizer.learning_rate}",
-        }
-        settings["asp"] = runner.asp and f"{runner.asp.keep}:{runner.asp.m}"
-        settings["finetuning_aspect_varnames"] = list(runner.finetuning_aspect_varnames)
-        settings["init_model_path"], settings["seed"] = runner.init_model_path, runner.seed
-        for phase in config.phases_of(runner):
-            settings[f"{phase.name}.model"] = phase.model
-            settings[f"{phase.name}.data_path"] = config.datasets[phase.dataset_name].data_path
-        return {key: str(value) for key, value in settings.items()}
-
     def resume(self) -> None:
         context, path = self.context, self.context.resume_from
         if path is None:
@@ -115,12 +100,17 @@ class Saver:
         except ValueError as error:
             error.add_note(f"This was to resume from {path}. {remedy}.")
             raise
-        context.current_epoch, then, now = int(path.name) + 1, index["settings"], self._settings()
-        changes = [f"{key} was {then.get(key)!r}" for key in {**then, **now} if then.get(key) != now.get(key)]
-        if changes and context.fleet.rank == 0:
-            warnings.warn(
-                f"{path} was trained with other settings: {'; '.join(changes)}. {remedy}", stacklevel=2
-            )
+        context.current_epoch = int(path.name) + 1
+        if context.fleet.rank == 0:
+            warn_of_changes(path, index["settings"], settings_of(self.builder, self.runner), remedy)
+
+    def export_if_missing(self) -> None:
+        """For a finished run that is given a `save_inference_path` afterwards."""
+        path, exports = self.context.resume_from, self.runner.save_inference_path
+        if path and exports and self.context.fleet.rank == 0 and not (exports / path.name).exists():
+            for phase in self.context.phases:
+                self._export(phase, path, exports / path.name / phase.name)
+            self.context.say(f"saved the model in {exports / path.name}")
 
     def after_step(self, epoch: int, steps: int) -> None:
         runner = self.runner
@@ -155,7 +145,7 @@ class Saver:
     def _written(self, parent: Path, epoch: int) -> Iterator[Path]:
         with unfinished_folder(parent) as folder:
             saved = {phase: self.context.fleet.write(phase, folder) for phase in self.context.phases}
-            write_index(folder, saved, epoch, self._settings())
+            write_index(folder, saved, epoch, settings_of(self.builder, self.runner))
             yield folder
 
     def _export(self, trained: Phase, checkpoint: Path, target: Path) -> None:

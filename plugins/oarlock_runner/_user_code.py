@@ -9,32 +9,20 @@ import traceback
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-
-@contextlib.contextmanager
-def noting_the_line(path: Path) -> Iterator[None]:
-    """The command shows bad input without a traceback, so an error must say where in `path` it arose."""
-    try:
-        yield
-    except Exception as error:
-        frames = [
-            one for one in traceback.extract_tb(error.__traceback__) if Path(one.filename) == path.resolve()
-        ]
-        if frames:
-            error.add_note(f"raised at {path}, line {frames[-1].lineno}")
-        raise
 
 
 class UserFiles:
     """Each file runs once, under a name of its own, so that two `model.py` do not collide."""
 
     def __init__(self) -> None:
-        self._modules: dict[Path, Any] = {}
+        self._modules: dict[Path, ModuleType] = {}
+        self._neighbours: dict[Path, dict[str, ModuleType]] = {}  # by folder: what was imported from it
 
     def load_class(self, path: Path, name: str) -> Any:
         if path.resolve() not in self._modules:
-            self._modules[path.resolve()] = _imported(path)
+            self._modules[path.resolve()] = self._imported(path)
         module = self._modules[path.resolve()]
         if not isinstance(found := getattr(module, name, None), type):
             own = [
@@ -43,18 +31,43 @@ class UserFiles:
             raise ValueError(f"{path} must define a class {name}; it defines {own or 'none'}")
         return found
 
-
-def _imported(path: Path) -> Any:
-    name = f"{path.stem}_{zlib.crc32(bytes(path.resolve())):08x}"
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
-    if spec is None or not path.is_file():
-        raise ValueError(f"there is no Python file {path}; paths start at the working directory")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))  # for the files beside it
-    try:
-        with noting_the_line(path):
+    def _imported(self, path: Path) -> ModuleType:
+        name = f"{path.stem}_{zlib.crc32(bytes(path.resolve())):08x}"
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        if spec is None or not path.is_file():
+            raise ValueError(f"there is no Python file {path}; paths start at the working directory")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        with self.running(path):
             # From the source, since cached bytecode misses an edit of the same length within a second.
             exec(compile(path.read_bytes(), path.resolve(), "exec", dont_inherit=True), vars(module))
-    finally:
-        sys.path.remove(folder)
-    return module
+        return module
+
+    @contextlib.contextmanager
+    def running(self, path: Path) -> Iterator[None]:
+        """Around the code of `path`. The command shows no traceback, so an error is told its line there."""
+        try:
+            with self._importing_from(path.resolve().parent):
+                yield
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            if lines := [one.lineno for one in frames if Path(one.filename) == path.resolve()]:
+                error.add_note(f"raised at {path}, line {lines[-1]}")
+            raise
+
+    @contextlib.contextmanager
+    def _importing_from(self, folder: Path) -> Iterator[None]:
+        """Its modules are known only meanwhile, since another folder may have a `net.py` too."""
+        before, own = set(sys.modules), self._neighbours.setdefault(folder, {})
+        sys.modules.update({name: module for name, module in own.items() if name not in before})
+        sys.path.insert(0, str(folder))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(folder))
+            for name in sys.modules.keys() - before:
+                top, module = folder / name.partition(".")[0], sys.modules[name]
+                place = Path(
+                    getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", "")), "")
+                )
+                if place == top.with_suffix(".py") or place.is_relative_to(top):
+                    own[name] = sys.modules.pop(name)

@@ -46,7 +46,7 @@ def listed(names: Sequence[str]) -> str:
 def match(phase: Phase, saved: SavedPhase, names: Iterable[str] | None, whole_model: bool) -> WarmStart:
     """With `whole_model`, no parameter or buffer among `names` may be missing."""
     declared, model, updated = phase.main_program.state_dict(), phase.model_names(), phase.updated_names()
-    wanted = list(declared if names is None else names)
+    wanted = [names] if isinstance(names, str) else list(declared if names is None else names)
     if unknown := [name for name in wanted if name not in declared]:
         raise ValueError(f"nothing was loaded: the phase {phase.name!r} has no variables {unknown}")
     loaded = [name for name in wanted if name in saved.variables]

@@ -107,6 +107,12 @@ def test_overrides_are_yaml_and_reach_the_workspace():
     assert [(one["runner"], one["epoch"]) for one in records] == [("train", 0), ("train", 1), ("train", 2)]
 
 
+@pytest.mark.parametrize("folder", ["2024_01", "007", "12:30", "2024-01-01", "{workspace}/7"])
+def test_a_folder_keeps_the_name_that_it_was_given(folder):
+    run_text(CONFIG, "mode=train", f"runner.train.save_checkpoint_path={folder}")
+    assert Path(folder.format(workspace="."), "0").is_dir()
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

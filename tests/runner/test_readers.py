@@ -45,7 +45,9 @@ def read(content, **keys):
 
 def test_slot_lines_in_any_order_with_lists_and_gaps():
     text = SLOT_LINES + "click:1 user:5 other:9 user:6 user:9223372036854775807\n"
-    assert read(text, **SLOTS, padding=2) == {
+    with pytest.warns(UserWarning, match=r"also has \['other'\]"):
+        batch = read(text, **SLOTS, padding=2)
+    assert batch == {
         "click": [[1], [0], [1]],
         "user": [[3, -1, -1, -1], [9, -1, -1, -1], [5, 6, 2**63 - 1, -1]],
         "item": [[4], [7], [2]],
@@ -229,3 +231,31 @@ def test_a_users_reader_gives_any_number_of_examples_and_is_blamed_with_the_line
     assert read("4 5\n\n6\n", **keys) == expected
     with pytest.raises(ValueError, match=r"(?s)data, line 2: the reader failed .*'six'.*reader.py, line 11"):
         read("4\nsix\n", **keys)
+
+
+def test_each_pass_has_a_new_reader_and_a_repeated_name_appends():
+    Path("reader.py").write_text("""
+from oarlock.runner import ReaderBase
+
+class Reader(ReaderBase):
+    number = 0
+
+    def generate_sample(self, line):
+        self.number += 1
+        yield [("label", 1), ("ids", self.number), ("ids", 7)]
+""")
+    passes = [
+        [batch["ids"][0].tolist() for batch in one]
+        for one in [dataset("clicks.txt", data_converter="reader.py")] * 2
+    ]
+    assert passes == [[[1, 7]]] * 2
+
+
+def test_rows_between_stray_quotes_and_a_later_files_other_names_are_told():
+    with pytest.warns(UserWarning, match="line 4: a value in quotes spans what look like rows"):
+        read(TABLE + '1,cy,"12 inch,1,2\n0,di,pizza 9",3,4\n', **SLOTS, format="csv")
+    Path("parts").mkdir()
+    Path("parts/0").write_text(SLOT_LINES)
+    Path("parts/1").write_text(SLOT_LINES.replace("user", "usr"))
+    with pytest.warns(UserWarning, match=r"parts/1 also has \['usr'\]"):
+        list(dataset("parts", **SLOTS))

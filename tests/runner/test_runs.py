@@ -1,7 +1,6 @@
 """What a run writes, and going on from it."""
 
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -12,9 +11,11 @@ from oarlock.runner import Checkpoint, run
 import oarlock
 from helpers import most_in_a_group
 from runner_helpers import (
+    PRUNING,
     assert_same_values,
     config,
     evaluator,
+    names_in,
     outcome,
     started,
     trainer,
@@ -35,7 +36,7 @@ class Model(ModelBase):
         table = nn.Embedding(settings["sparse_feature_number"], settings["sparse_feature_dim"], sparse=True)
         x = oarlock.concat([inputs.embed(table).flatten(1), inputs.dense], 1)
         width = settings["fc_sizes"][0]
-        logit = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1D(width), nn.Dropout(0.2), nn.Linear(width, 1))(x)
+        logit = nn.Linear(width, 1)(nn.Dropout(0.2)(nn.BatchNorm1D(width)(nn.Linear(8, width)(x))))
         self.scheduler = oarlock.optimizer.lr.ExponentialDecay(0.05, 0.5)
         loss = nn.functional.binary_cross_entropy_with_logits(logit, inputs.label.astype("float32"))
         return Outputs(loss, nn.functional.sigmoid(logit), metrics={"x": inputs.dense.mean()})
@@ -45,9 +46,24 @@ class Model(ModelBase):
 def test_what_is_saved_and_when():
     keys = {"save_step_path": "steps", "save_step_interval": 5, "runner_result_dump_path": "results.json"}
     records = run(config(trainer(epochs=3, save_checkpoint_interval=2, **keys)))
-    assert sorted(os.listdir("train")) == ["1", "2"]
+    assert names_in("train") == ["1", "2"]
     assert [one.path.name for one in Checkpoint.all_in("steps")] == [f"epoch_{n}_batch_5" for n in range(3)]
+    records += run(config(trainer(epochs=4, **keys)))
     assert json.loads(Path("results.json").read_text()) == records
+    assert run(config(trainer(epochs=4, save_inference_path="models"))) == []
+    assert names_in("models/3") == ["main.oarlock"]
+
+
+def test_an_epochs_checkpoint_comes_after_those_of_its_steps():
+    run(config(trainer(save_step_path="train", save_step_interval=5)))
+    names = [one.path.name for one in Checkpoint.all_in("train")]
+    assert names == ["epoch_0_batch_5", "0", "epoch_1_batch_5", "1"]
+
+
+def test_a_log_that_was_cut_short_is_added_to_on_a_new_line():
+    Path("log").write_text('{"runner": "tr')
+    (record,) = run(config(trainer(epochs=1)), log_json="log")
+    assert json.loads(Path("log").read_text().splitlines()[1]) == record
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(engine):
@@ -61,7 +77,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(engine):
 
 
 def test_pruning_starts_at_its_epoch_and_reaches_the_saved_model():
-    asp = {"start_epoch": 1, "excluded_layers": ["fc_1"]}
+    asp = {"start_epoch": 1, "excluded_layers": ["fc_1", "wide"]}
     run(config(trainer(epochs=3, asp=asp, save_inference_path="models"), evaluator()))
     weights = [values_in(f"train/{epoch}") for epoch in range(3)]
     assert [most_in_a_group(one["fc_0.w"]) for one in weights] == [4, 2, 2]
@@ -72,14 +88,16 @@ def test_pruning_starts_at_its_epoch_and_reaches_the_saved_model():
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_command_loses_no_checkpoint(how):
-    process = started(["oarlock", "run", written(config(trainer(epochs=10_000, asp=True)))])
+    process = started(["oarlock", "run", written(config(trainer(epochs=10_000, asp=PRUNING)))])
     wait_until(Path("train/1").exists)
     process.send_signal(how)
     result = outcome(process)
     assert (result.returncode != 0, "Traceback" in result.stderr) == (True, False)
     done = len(Checkpoint.all_in("train"))
-    records = run(config(trainer(epochs=done + 1, asp=True), trainer("whole", epochs=done + 1, asp=True)))
-    assert (records[0]["epoch"], len(os.listdir("train"))) == (done, done + 1)
+    records = run(
+        config(trainer(epochs=done + 1, asp=PRUNING), trainer("whole", epochs=done + 1, asp=PRUNING))
+    )
+    assert (records[0]["epoch"], len(names_in("train"))) == (done, done + 1)
     assert_same_values(f"train/{done}", f"whole/{done}")
 
 
@@ -91,10 +109,49 @@ def test_resuming_with_other_settings_is_told():
         run(config(trainer(epochs=3)), ["hyper_parameters.fc_sizes=[4, 4]"])
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("phase.main.model=dnn", "model was 'deepfm'"),
+        ("dataset.clicks.dense_transform=log", "dense_transform was 'None'"),
+        ("dataset.clicks.sparse_slots=click item user", "slots was 'user item x'"),
+    ],
+)
+def test_evaluating_with_another_model_or_other_inputs_is_told(override, message):
+    run(config(trainer(epochs=1)))
+    with pytest.warns(UserWarning, match=message):
+        run(config(evaluator()), [override])
+
+
+def test_a_weight_that_is_no_longer_excluded_is_pruned():
+    run(config(trainer("first", epochs=1, asp={"excluded_layers": "fc_0"}), model="dnn"))
+    run(config(trainer(epochs=1, init_model_path="first", asp=True), model="dnn"))
+    assert [most_in_a_group(values_in(f"{name}/0")["fc_0.w"]) for name in ("first", "train")] == [4, 2]
+
+
+def test_model_files_import_their_own_neighbours():
+    settings = config(trainer(epochs=1))
+    settings["phase"] = [{"name": n, "model": f"{n}/model.py", "dataset_name": "clicks"} for n in "ab"]
+    for name, width in (("a", 3), ("b", 5)):
+        Path(name).mkdir()
+        Path(name, "sizes.py").write_text(f"WIDTH = {width}")
+        text = MODEL.replace('width = settings["fc_sizes"][0]', "from sizes import WIDTH as width")
+        Path(name, "model.py").write_text(
+            text.replace("ExponentialDecay", "ReduceOnPlateau").replace(", 0.5", "")
+        )
+    run(settings, ["hyper_parameters.fc_sizes="])
+    shapes = [{array.shape for array in values_in("train/0", name).values()} for name in "ab"]
+    assert [((8, 3) in own, (8, 5) in own) for own in shapes] == [(True, False), (False, True)]
+    with pytest.raises(
+        ValueError, match=r"has no 'sparse_feature_number'; add it; raised at a/model.py, line 9"
+    ):
+        run({**settings, "hyper_parameters": {}})
+
+
 def test_a_run_that_diverges_stops_before_it_saves():
     with pytest.raises(ValueError, match=r"the loss is (nan|inf) .*lower the learning_rate"):
         run(config(trainer(), optimizer="SGD", rate=1e30))
-    assert os.listdir("train") == []
+    assert names_in("train") == []
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch):
@@ -112,9 +169,9 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch):
 def test_a_checkpoint_of_version_1_resumes():
     """Two servers wrote it, after one epoch of this config."""
     shutil.copytree(STORED, "train/0")
-    record, evaluated, _ = run(config(trainer(asp=True), evaluator()))
+    record, evaluated, _ = run(config(trainer(asp=PRUNING), evaluator()))
     assert (record["epoch"], most_in_a_group(values_in("train/1")["fc_0.w"])) == (1, 2)
-    assert (evaluated["loss"], record["loss"]) == pytest.approx((0.0, 0.0), abs=1e-5)
+    assert (evaluated["loss"], record["loss"]) == pytest.approx((0.6202923, 0.6000159), abs=1e-5)
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused():

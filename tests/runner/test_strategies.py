@@ -39,7 +39,7 @@ def test_infer_takes_checkpoints_in_numeric_order():
 def test_finetune_freezes_and_loads_what_is_behind_the_cut(capsys):
     run(config(trainer("first"), model="dnn"))
     settings = config(trainer(init_model_path="first", finetuning_aspect_varnames=["fc_0"]), model="dnn")
-    run(settings, ["hyper_parameters.fc_sizes=[8, 6]"])
+    run(settings, ["hyper_parameters.fc_sizes=[8, 6]", "hyper_parameters.reg=0.1"])
     first, early, late = map(values_in, ("first/1", "train/0", "train/1"))
     assert [
         name for name in first if np.array_equal(first[name], late.get(name)) and first[name].size > 1

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 import oarlock
 from oarlock import Tensor
@@ -19,6 +22,9 @@ from oarlock_mpi._ps.server import Shard, serve
 from oarlock_mpi._ps.worker import Worker
 from oarlock_mpi._sharing import from_root
 from oarlock_runner import Context, Phase, SavedPhase
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Feed = TypeVar("Feed", bound=Mapping[str, Any])
 
@@ -42,6 +48,8 @@ class ServerFleet(MpiFleet):
         self._workers: dict[Phase, Worker] = {}
         self._programs: dict[Phase, WorkerProgram] = {}
         self._kernel: PullKernel | None = None
+        self._in_pass: Phase | None = None
+        self._was_left = False  # by `break`, so that the next call must end the pass
 
     def prepare(self) -> None:
         with eager_mode():
@@ -54,11 +62,13 @@ class ServerFleet(MpiFleet):
         if self.is_server:
             place = (self.rank - self.workers, self.servers, self.workers, mode)
             serve(link, [Shard(phase, layout, *place) for phase, layout in layouts.items()], self.workers)
+            gc.collect()  # the shards, before a later runner makes its own
             return
         oarlock.seed(oarlock.get_rng_state()[0] + 1 + self.rank)  # or all workers would drop out alike
         self._kernel = PullKernel()
         oarlock.get_plugin_manager().register(self._kernel)
         atexit.register(self.close)
+        self.world.has_servers = True
         for number, (phase, layout) in enumerate(layouts.items()):
             parts = (link, number, phase, layout)
             worker = GeoWorker(*parts, context.geo_step, self.workers) if mode == "geo" else Worker(*parts)
@@ -90,18 +100,36 @@ class ServerFleet(MpiFleet):
         self, phase: Phase, batches: Iterable[Feed], fetch_list: Sequence[Tensor]
     ) -> Iterator[tuple[Feed, list[Any]]]:
         worker, program = self._workers[phase], self._programs[phase]
+        self._end_pass()
         with eager_mode():
             worker.begin()
         self.barrier()
+        self._in_pass = phase
         for feed in batches:
             with eager_mode():
                 fetched, gradients = program.run(feed, fetch_list)
                 worker.step(len(next(iter(feed.values()))), gradients)
-            yield feed, fetched
-        with eager_mode():
-            worker.finish()
-        self._send_buffers(phase)
-        self._refresh(phase)
+            try:
+                yield feed, fetched
+            except GeneratorExit:  # perhaps for an error, which must not wait for the other workers
+                self._was_left = self._in_pass is phase
+                raise
+        self._end_pass()
+
+    def _end_pass(self) -> None:
+        phase, self._in_pass, self._was_left = self._in_pass, None, False
+        if phase is not None:
+            with eager_mode():
+                self._workers[phase].finish()
+            self._send_buffers(phase)
+            self._refresh(phase)
+
+    def total(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self._was_left:
+            self._end_pass()
+        if super().total(np.zeros(1)).any():  # `close` adds to this
+            raise RuntimeError("a worker has ended while this one goes on; all must make the same calls")
+        return super().total(values)
 
     def _send_buffers(self, phase: Phase) -> None:
         """What the forward pass changes, such as BatchNorm's statistics, is taken from the first worker."""
@@ -112,6 +140,8 @@ class ServerFleet(MpiFleet):
                 self._workers[phase].send(names)
 
     def write(self, phase: Phase, folder: Path) -> SavedPhase:
+        with eager_mode():
+            self._workers[phase].flush()
         self._send_buffers(phase)
         saved = SavedPhase(folder)
         for part in self._workers[phase].ask_all("write", folder):
@@ -121,6 +151,9 @@ class ServerFleet(MpiFleet):
     def close(self) -> None:
         if self._kernel is not None and not self.world.has_failed:
             atexit.unregister(self.close)
+            self._end_pass()
+            super().total(np.ones(1))
+            self.world.has_servers = False
             oarlock.get_plugin_manager().unregister(self._kernel)
             self._kernel = None
             self._link.ask_all(0, "leave")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from oarlock_mpi._ps.holding import Array, Gradients, Holding
+from oarlock_mpi._ps.holding import Array, Gradients, Holding, kept_states
 from oarlock_mpi._ps.worker import Worker
 from oarlock_mpi._sharing import Packed, packed, unpack_into
 
@@ -91,17 +91,16 @@ class GeoWorker(Worker):
             if table in gradients:
                 ids, values = gradients[table]
                 gradients[table] = cache.places[cache.ids.searchsorted(ids)], values
-        self._holding.apply(gradients)
+        self._holding.apply(gradients, kept_states(self.phase))
         self._steps += 1
         if self._steps == self._every:
             self._exchange()
         else:
             self._update_scope()
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         if self._steps:
             self._exchange()
-        super().finish()
 
     def _exchange(self) -> None:
         """Each worker's change counts for its share, so that workers in step end up at their mean."""

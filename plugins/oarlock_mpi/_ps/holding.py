@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -38,13 +38,17 @@ class Holding:
         self.copies: list[str] = []  # a table's other state, of which each of its holders has all
         self.trained = [one.name for one, _ in phase.gradients if one.name in values]
         self._scope = static.Scope()
-        self._update: tuple[object, static.PreparedProgram] | None = None
+        self._update: tuple[object, static.Program, static.PreparedProgram] | None = None
+        self._kept: Sequence[Any] | None = None
         if not self.trained:
             return
         assert phase.make_optimizer is not None
+        scheduler = phase.model.scheduler if phase.model else None
         with unique_name.guard():
             self._optimizer = phase.make_optimizer([self.model[name] for name in self.trained])
             state, parameters = self._optimizer.state_dict(), self._optimizer.parameters()
+        if phase.model is not None:  # whose `optimizer` may have made another, which no checkpoint would see
+            phase.model.scheduler = scheduler
         for key, slot in state.items():
             if isinstance(slot, Tensor):
                 owner = parameters[int(key.removeprefix("param_").partition(".")[0])]
@@ -68,8 +72,8 @@ class Holding:
     def set_rows(self, name: str, numbers: Array, values: Array) -> None:
         assign_rows(self.variables[name], *map(oarlock.to_tensor, (numbers, values)))
 
-    def apply(self, gradients: Gradients) -> None:
-        """One step of the optimizer, with a gradient for each of `trained`."""
+    def apply(self, gradients: Gradients, kept: Sequence[Any]) -> None:
+        """One step of the optimizer, with a gradient for each of `trained`, and a worker's `kept_states`."""
         if not self.trained:
             return
         feed = {}
@@ -80,8 +84,13 @@ class Holding:
         # Masks become part of the update when it is recorded.
         patterns = [storage_of(self.model[name]).pattern for name in self.trained]
         if self._update is None or self._update[0] != patterns:
-            self._update = patterns, static.Executor().prepare(self._recorded_update(), feed)
-        self._update[1](feed, scope=self._scope)
+            program, self._kept = self._recorded_update(), None
+            self._update = patterns, program, static.Executor().prepare(program, feed)
+        if kept != self._kept:
+            self._kept = kept
+            for own, state in zip(self._update[1].kept, kept, strict=True):
+                own.restorer(state)()
+        self._update[2](feed, scope=self._scope)
 
     def _recorded_update(self) -> static.Program:
         with static.program_guard(program := static.Program(), static.Program()):
@@ -98,6 +107,12 @@ class Holding:
         return program
 
 
+def kept_states(phase: Phase) -> list[Any]:
+    """The Python state of the phase's own optimizer, which has the learning rate."""
+    assert phase.gradient_program is not None
+    return [one.state() for one in phase.main_program.kept[len(phase.gradient_program.kept) :]]
+
+
 def _padded(numbers: Array, values: Array) -> tuple[Array, Array]:
     """With zeros for the first row, up to one of few lengths, since a plan is laid out anew for each."""
     missing = -len(numbers) % (1 << max(len(numbers).bit_length() - 2, 0))
@@ -106,10 +121,10 @@ def _padded(numbers: Array, values: Array) -> tuple[Array, Array]:
 
 
 def _twin(name: str, declared: Tensor, array: Array) -> Tensor:
+    """A broadcast array stays one until the first write, which would otherwise copy the whole."""
+    tensor = oarlock.to_tensor(array[:1] if array.strides == (0, 0) else array).broadcast_to(array.shape)
     if not isinstance(declared, Parameter):
-        return oarlock.to_tensor(array)
+        return tensor
     rate = declared.optimize_attr["learning_rate"]
-    attr = ParamAttr(
-        name, lambda _: oarlock.to_tensor(array), rate, declared.regularizer, need_clip=declared.need_clip
-    )
+    attr = ParamAttr(name, lambda _: tensor, rate, declared.regularizer, need_clip=declared.need_clip)
     return oarlock.create_parameter(array.shape, array.dtype, attr=attr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,29 +38,31 @@ class InitialValues:
         # A plan seeds its random ops in order, and NumPy's generators give the same numbers in any portions.
         self._generators = {node: host_generator() for node in startup.nodes if "random" in node.op.traits}
 
-    def of(
-        self, variable: Tensor, first_row: int = 0, row_step: int = 1, *, is_table: bool = False
-    ) -> NDArray[Any]:
-        """Its rows `[first_row::row_step]`."""
+    def _start(self, variable: Tensor) -> tuple[Value | None, dict[Node, Any]]:
+        """What the variable is given, and generators that nothing has drawn from."""
         value = next((new for old, new in self._assigned.items() if old.name == variable.name), None)
-        generators, shape = copy.deepcopy(list(self._generators.values())), variable.spec.shape
-        drawing = dict(zip(self._generators, generators, strict=True))
-        if value is None or not is_table or not self._goes_by_rows(value, shape):
-            if is_table:
-                warnings.warn(
-                    f"the initializer of {variable.name} makes the whole table in every process; Uniform, "
-                    "Normal, Constant, Xavier and Kaiming make only a server's rows",
-                    stacklevel=2,
-                )
-            whole = (variable if value is None else self._computed(value, drawing, {}, {})).numpy()
-            return whole[first_row::row_step].copy() if is_table else whole
+        return value, dict(zip(self._generators, copy.deepcopy(list(self._generators.values())), strict=True))
+
+    def whole(self, variable: Tensor) -> NDArray[Any]:
+        value, drawing = self._start(variable)
+        return (variable if value is None else self._computed(value, drawing, {}, {})).numpy()
+
+    def blocks(self, table: Tensor, first_row: int, row_step: int) -> Iterator[NDArray[Any]]:
+        """Its rows `[first_row::row_step]`, in order."""
+        (value, drawing), shape = self._start(table), table.spec.shape
+        if value is None or not self._goes_by_rows(value, shape):
+            warnings.warn(
+                f"the initializer of {table.name} makes the whole table in every process; Uniform, Normal, "
+                "Constant, Xavier and Kaiming make only a server's rows",
+                stacklevel=2,
+            )
+            yield self.whole(table)[first_row::row_step]
+            return
         rows, width = map(int, shape)
-        shard = np.empty((len(range(first_row, rows, row_step)), width), variable.dtype)
         count = max(_BLOCK_ELEMENTS // (width * row_step), 1) * row_step
         for start in range(0, rows, count):
             block = self._computed(value, drawing, {shape: (min(count, rows - start), width)}, {})
-            shard[start // row_step : (start + count) // row_step] = block.numpy()[first_row::row_step]
-        return shard
+            yield block.numpy()[first_row::row_step]
 
     def _goes_by_rows(self, value: Value, shape: tuple[Any, ...]) -> bool:
         """Whether each row follows from random numbers and scalars alone."""

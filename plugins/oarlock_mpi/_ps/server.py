@@ -38,15 +38,23 @@ class Shard:
     def __init__(
         self, phase: Phase, layout: Layout, server: int, servers: int, workers: int, mode: str
     ) -> None:
-        self._phase, self._server, self._workers, self._mode = phase, server, workers, mode
+        self._server, self._workers, self._mode = server, workers, mode
         self._own_rows = {"first_row": server, "row_step": servers}
         initial, declared = InitialValues(phase.startup_program), phase.main_program.state_dict()
-        values = {name: initial.of(declared[name]) for name, home in layout.homes.items() if home == server}
-        values |= {name: initial.of(declared[name], server, servers, is_table=True) for name in layout.tables}
+        values = {
+            name: initial.whole(declared[name]) for name, home in layout.homes.items() if home == server
+        }
+        for table in (declared[name] for name in layout.tables):  # filled by blocks, never to be held twice
+            shape = len(range(server, len(table), servers)), int(table.shape[1])
+            values[table.name] = np.broadcast_to(np.zeros((), table.dtype), shape)
         self._holding = Holding(phase, values, layout.tables)
+        for name in layout.tables:
+            start = 0
+            for block in initial.blocks(declared[name], server, servers):
+                self._holding.set_rows(name, np.arange(start, start := start + len(block)), block)
         self._steps = dict.fromkeys(range(workers), 0)  # by worker that has not finished this pass
         self._waiting: dict[int, tuple[int, Gradients]] = {}
-        self._kept: object = None
+        self._kept: Sequence[Any] = ()
 
     # Values
 
@@ -67,7 +75,11 @@ class Shard:
     def load(self, saved: SavedPhase) -> None:
         holding, whole = self._holding, self._holding.whole_names()
         for name in (name for name in saved.variables if name in holding.variables):
-            holding.variables[name].set_value(saved.read(name, **({} if name in whole else self._own_rows)))
+            if name in whole:
+                holding.variables[name].set_value(saved.read(name))
+            else:
+                for places, rows in saved.blocks(name, **self._own_rows):
+                    holding.set_rows(name, places, rows)
         for name in (name for name in saved.plugins if name in holding.model):
             for restore in plugin_state_restorers(holding.model[name], saved.plugin_entries(name)):
                 restore()
@@ -85,15 +97,11 @@ class Shard:
     # Training
 
     def push(self, worker: int, rows: int, gradients: Gradients, kept: Sequence[Any]) -> dict[int, Any]:
-        """`kept` is the worker's Python state, which has the learning rate if a scheduler sets that."""
-        if kept != self._kept:
-            self._kept = kept
-            for own, state in zip(self._phase.main_program.kept, kept, strict=True):
-                own.restorer(state)()
+        self._kept = kept
         self._steps[worker] += 1
         self._waiting[worker] = rows, gradients
         if self._mode != "sync":
-            self._holding.apply(gradients)
+            self._holding.apply(gradients, kept)
         return self._released()
 
     def finish(self, worker: int) -> dict[int, Any]:
@@ -111,7 +119,7 @@ class Shard:
             return {}
         pushed = [self._waiting.pop(worker) for worker in ready]
         if self._mode == "sync":
-            holding.apply(_mean(pushed))
+            holding.apply(_mean(pushed), self._kept)
         dense = {name: holding.model[name].numpy() for name in holding.trained if name not in holding.by_row}
         return dict.fromkeys(ready, dense)
 

@@ -10,6 +10,7 @@ import numpy as np
 import oarlock
 from oarlock import static
 from oarlock.static import scope_guard
+from oarlock_mpi._ps.holding import kept_states
 from oarlock_mpi._sharing import Packed, packed, unpack_into
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class Worker:
         return self.pulled([table], ids)[0]
 
     def step(self, rows: int, gradients: Gradients) -> None:
-        kept = [one.state() for one in self.phase.main_program.kept]
+        kept = kept_states(self.phase)
         arguments = [(rows, part, kept) for part in self.divided(gradients, self.layout.homes)]
         answers = self.link.ask_each(self.number, "push", arguments)
         self.set_values({name: array for values in answers for name, array in values.items()})
@@ -96,5 +97,9 @@ class Worker:
         """Of all trained parameters but the tables. In place, so that plans stay as they are."""
         self._setting({f"{name}@NEW": array for name, array in values.items()}, scope=self.phase.scope)
 
+    def flush(self) -> None:
+        """Send what the servers do not know yet."""
+
     def finish(self) -> None:
+        self.flush()
         self.ask_all("finish")

@@ -21,6 +21,8 @@ MOST_BYTES = 1 << 17
 _MOST_VALUES = 50_000  # aliases can make a short file stand for billions
 _MOST_DEPTH = 32
 _NAMED_LISTS = ("runner", "phase", "dataset")
+# YAML 1.1 would also make numbers of 007, 2024_01 and 12:30, which are more likely folders.
+_PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -87,7 +89,7 @@ class Document:
                 if isinstance(holder, dict) and (holder.get(key) is None or isinstance(holder[key], bool)):
                     holder[key], self.origins[place] = {}, origin
                 holder = holder[step]
-        holder[place[-1]] = _parsed(text, origin)[0]
+        holder[place[-1]] = text if text.startswith("{workspace}") else _parsed(text, origin)[0]
         self.origins = {at: was for at, was in self.origins.items() if at[: len(place)] != place}
         self.origins[place] = origin
 
@@ -117,6 +119,8 @@ def _parsed(content: str | bytes, label: str) -> tuple[Any, dict[Place, str]]:
     def value_of(node: yaml.Node, place: Place) -> Any:
         if len(origins) > _MOST_VALUES or len(place) > _MOST_DEPTH:
             raise RecursionError
+        if node.tag.endswith((":int", ":timestamp")) and not _PLAIN_INTEGER.fullmatch(str(node.value)):
+            return node.value
         if isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":map", ":seq")):
             try:
                 return loader.construct_object(node, deep=True)
@@ -160,8 +164,7 @@ def _parsed(content: str | bytes, label: str) -> tuple[Any, dict[Place, str]]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(
             f"{label}{line}: this is not YAML ({error.problem}). Indent with spaces, and put a value that "
-            "starts "
-            "with {workspace} in quotes"
+            "starts with {workspace} in quotes"
         ) from None
     except yaml.YAMLError as error:
         raise ValueError(f"{label} is not UTF-8 text ({' '.join(str(error).split())}); save it so") from None

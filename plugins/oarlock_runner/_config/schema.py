@@ -91,6 +91,7 @@ class RunnerConfig(Section):
     WITHOUT_EFFECT: ClassVar = {
         "selected_gpus": "class and worker_num decide how many processes run",
         "cluster_type": "cluster_train runs under whatever launched it",
+        "init_pretraining_model_path": 'only a startup_class_path can read it, from context["env"]',
     }
 
     name: str = _key(values.name)
@@ -205,9 +206,10 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
 
 
 def _refuse_version_2(document: Document) -> None:
-    if isinstance(document.tree.get("runner"), dict) and not {"mode", "phase"} & document.tree.keys():
+    maps = [key for key in ("runner", "dygraph") if isinstance(document.tree.get(key), dict)]
+    if maps and not {"mode", "phase"} & document.tree.keys():
         raise ValueError(
-            f"{document.label} is a PaddleRec 2.x config, whose runner is a map. oarlock reads 1.8's, in "
+            f"{document.label} is a PaddleRec 2.x config, whose {maps[0]} is a map. oarlock reads 1.8's, in "
             "which runner, phase and dataset are lists and mode names what to run; docs/runner.md shows one"
         )
 

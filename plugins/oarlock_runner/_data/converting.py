@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,19 +13,19 @@ import numpy as np
 
 from oarlock_runner._data.format import Columns, Format, Slots
 from oarlock_runner._data.lines import Rows, filled_lines
-from oarlock_runner._user_code import noting_the_line
 from oarlock_runner._wording import shown
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from oarlock_runner._config.schema import DatasetConfig
+    from oarlock_runner._user_code import UserFiles
 
 Example = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
 class ReaderBase(abc.ABC):
-    """The base of a dataset's `data_converter`."""
+    """The base of a dataset's `data_converter`. Each pass makes a new one, which sees its worker's lines."""
 
     def __init__(self, hyper_parameters: Mapping[str, Any]) -> None:
         self.hyper_parameters = hyper_parameters
@@ -43,14 +44,34 @@ class ReaderBase(abc.ABC):
 class Converted(Format):
     several_ids = True
 
-    def __init__(self, config: DatasetConfig, reader: ReaderBase, files: Sequence[Path]) -> None:
-        self.config, self._reader = config, reader
+    def __init__(
+        self,
+        config: DatasetConfig,
+        files: Sequence[Path],
+        hyper_parameters: Mapping[str, Any],
+        code: UserFiles,
+    ) -> None:
+        assert config.data_converter is not None
+        self.config, self._hyper_parameters = config, hyper_parameters
+        self._kind = kind = code.load_class(config.data_converter, config.reader_class_name)
+        self._running = functools.partial(code.running, config.data_converter)
+        if not issubclass(kind, ReaderBase) or kind.__abstractmethods__:
+            raise ValueError(
+                f"{kind.__name__} in {config.data_converter} must be a subclass of "
+                "oarlock.runner.ReaderBase, with generate_sample"
+            )
         super().__init__(
             config, None if config.sparse_slots or config.dense_slots else self._first_slots(files)
         )
 
+    def begin(self) -> None:
+        with self._running():
+            self._reader: ReaderBase = self._kind(self._hyper_parameters)
+            self._reader.init()
+
     def _first_slots(self, files: Sequence[Path]) -> Slots:
         """If none are declared, the first example's integers are sparse slots and its floats dense."""
+        self.begin()
         for path in files:
             with contextlib.closing(filled_lines(path, lambda _: None)) as blocks:
                 for rows in blocks:
@@ -65,18 +86,15 @@ class Converted(Format):
             f"{self.config.data_converter} gives no example for any line of {self.config.data_path}"
         )
 
-    def _examples(self, rows: Rows) -> Iterator[tuple[int, dict[str, Sequence[Any]]]]:
-        assert self.config.data_converter is not None
+    def _examples(self, rows: Rows) -> Iterator[tuple[int, dict[str, list[Any]]]]:
         row = 0
         try:
-            with noting_the_line(self.config.data_converter):
+            with self._running():
                 for row, line in enumerate(rows.items):
                     made = self._reader.generate_sample(line.decode())
-                    if isinstance(made, Mapping):
-                        raise TypeError("generate_sample must yield its example, and not return it")
                     for example in (made() if callable(made) else made) or ():
                         if example is not None:
-                            yield row, {str(name): _listed(values) for name, values in dict(example).items()}
+                            yield row, _by_slot(example)
         except Exception as error:
             problem = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
             raise rows.error(row, None, f"the reader failed with {problem}") from error
@@ -103,10 +121,16 @@ class Converted(Format):
         return Columns(rows, arrays)
 
 
-def _listed(values: Any) -> Sequence[Any]:
-    """A copy, since a reader may use its lists again."""
-    flat = type(values) is list and not (values and isinstance(values[0], list))
-    return list(values) if flat else list(np.ravel(values).tolist())
+def _by_slot(example: Example) -> dict[str, list[Any]]:
+    """A copy, since a reader may use its lists again. A repeated name appends, as in slot lines."""
+    slots: dict[str, list[Any]] = {}
+    for pair in example.items() if isinstance(example, Mapping) else example:
+        if isinstance(pair, str):
+            raise TypeError("generate_sample must yield its example, and not return it")
+        name, values = pair
+        flat = type(values) is list and not (values and isinstance(values[0], list))
+        slots.setdefault(str(name), []).extend(values if flat else np.ravel(values).tolist())
+    return slots
 
 
 def _is_id(value: Any) -> bool:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from oarlock_runner._config.values import whole
-from oarlock_runner._data.converting import Converted, ReaderBase
+from oarlock_runner._data.converting import Converted
 from oarlock_runner._data.criteo import Criteo
 from oarlock_runner._data.format import NO_ID, Columns, Format
 from oarlock_runner._data.lines import files_in
 from oarlock_runner._data.slot_lines import SlotLines
 from oarlock_runner._data.tables import Table
-from oarlock_runner._user_code import UserFiles, noting_the_line
 from oarlock_runner._wording import nearest, shown
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
     from oarlock_runner._config.schema import DatasetConfig
     from oarlock_runner._data.fields import Array
+    from oarlock_runner._user_code import UserFiles
 
 Batch = dict[str, "Array"]
 
@@ -45,11 +45,12 @@ class Dataset:
         self.config, self.files = config, files_in(config.data_path)
         self.format = _format_of(config, self.files, hyper_parameters, code)
         self.progress = 0.0  # the share of the current pass that has been read
+        self._undeclared_told = 0
 
     def check(self, demands: Demands) -> None:
         """Read until every slot has occurred, which is usually within the first block."""
         any_rows = False
-        with contextlib.closing(self._blocks(self.files, demands, 0, 1)) as blocks:
+        with contextlib.closing(self._blocks(self.files, demands, 0, 1, lambda _: None)) as blocks:
             for _ in blocks:
                 any_rows = True
                 if not self.format.unseen:
@@ -63,10 +64,13 @@ class Dataset:
             )
             others = f" (nor do {shown(unseen[1:])})" if unseen[1:] else ""
             raise ValueError(f"the slot {unseen[0]!r} never occurs in {path}{others}; {remedy}")
-        if undeclared:
-            warnings.warn(
-                f"{path} also has {shown(undeclared)}, which no slot declares or uses", stacklevel=2
-            )
+        self._warn_of_undeclared(path)
+
+    def _warn_of_undeclared(self, path: Path) -> None:
+        """Also while training, since a later file may call its slots otherwise."""
+        if names := list(self.format.undeclared)[self._undeclared_told :]:
+            self._undeclared_told += len(names)
+            warnings.warn(f"{path} also has {shown(names)}, which no slot declares or uses", stacklevel=2)
 
     def batches(
         self,
@@ -84,7 +88,7 @@ class Dataset:
         if config.shard_by == "files":
             files = [files[at] for at in np.array_split(np.arange(len(files)), workers)[rank]]
             rank, workers = 0, 1
-        blocks = self._blocks(files, demands or Demands(), rank, workers)
+        blocks = self._blocks(files, demands or Demands(), rank, workers, self._warn_of_undeclared)
         lists = [slot for slot in self.format.slots.sparse if self.format.several_ids]
         for batch in _in_batches(blocks, config.batch_size, lists):
             if not (training and config.drop_last and rows_in(batch) < config.batch_size):
@@ -93,12 +97,20 @@ class Dataset:
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
 
-    def _blocks(self, files: Sequence[Path], demands: Demands, rank: int, workers: int) -> Generator[Batch]:
+    def _blocks(
+        self,
+        files: Sequence[Path],
+        demands: Demands,
+        rank: int,
+        workers: int,
+        after_file: Callable[[Path], None],
+    ) -> Generator[Batch]:
         total, position, self.progress = max(sum(path.stat().st_size for path in files), 1), 0, 0.0
 
         def on_read(count: int) -> None:
             self.progress += count / total
 
+        self.format.begin()
         for path in files:
             for rows in self.format.rows(path, on_read):
                 batch_of = (position + np.arange(len(rows.items))) // self.config.batch_size
@@ -108,6 +120,7 @@ class Dataset:
                     columns = self.format.parse(rows if len(chosen) == len(rows.items) else rows.only(chosen))
                     if columns.arrays:
                         yield self._finished(columns, demands)
+            after_file(path)
 
     def _finished(self, columns: Columns, demands: Demands) -> Batch:
         arrays, slots = columns.arrays, self.format.slots
@@ -136,7 +149,8 @@ def rows_in(batch: Mapping[str, Any]) -> int:
 def format_name(config: DatasetConfig, files: Sequence[Path]) -> str:
     if config.data_converter:
         return "a data_converter"
-    tables = all(path.name.lower().removesuffix(".gz").endswith(".csv") for path in files)
+    filled = [path for path in files if path.stat().st_size] or files  # without markers such as _SUCCESS
+    tables = all(path.name.lower().removesuffix(".gz").endswith(".csv") for path in filled)
     return config.format or ("csv" if tables else "slots")
 
 
@@ -144,19 +158,12 @@ def _format_of(
     config: DatasetConfig, files: Sequence[Path], hyper_parameters: Mapping[str, Any], code: UserFiles
 ) -> Format:
     if config.data_converter:
-        kind = code.load_class(config.data_converter, config.reader_class_name)
-        if not issubclass(kind, ReaderBase) or kind.__abstractmethods__:
-            raise ValueError(
-                f"{kind.__name__} in {config.data_converter} must be a subclass of "
-                "oarlock.runner.ReaderBase, with generate_sample"
-            )
-        with noting_the_line(config.data_converter):
-            (reader := kind(hyper_parameters)).init()
-        return Converted(config, reader, files)
+        return Converted(config, files, hyper_parameters, code)
     if (name := format_name(config, files)) == "slots":
         return SlotLines(config)
     try:
-        id_count = whole(1)(hyper_parameters.get("sparse_feature_number", ID_COUNT))
+        given = hyper_parameters.get("sparse_feature_number")
+        id_count = ID_COUNT if given is None else whole(1)(given)
     except ValueError as error:
         raise ValueError(f"hyper_parameters.sparse_feature_number: {error}") from None
     return Criteo(config, id_count) if name == "criteo" else Table(config, id_count)

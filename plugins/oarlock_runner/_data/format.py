@@ -68,6 +68,9 @@ class Format(abc.ABC):
         self.unseen = set(self.slots.names) if self.several_ids else set()
         self.undeclared: dict[str, None] = {}
 
+    def begin(self) -> None:  # noqa: B027
+        """Before each pass."""
+
     def rows(self, path: Path, on_read: Callable[[int], None]) -> Iterator[Rows]:
         return filled_lines(path, on_read)
 

@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,11 @@ def _decoded_lines(path: Path, on_read: Callable[[int], None]) -> Iterator[str]:
                 yield line.decode().rstrip(" ") + "\n"
             except UnicodeDecodeError:
                 raise rows.error(row, None, "this is not UTF-8; save the file as CSV UTF-8") from None
+
+
+def _looks_like_rows(cell: str, delimiter: str, width: int) -> bool:
+    """As between two stray quotes."""
+    return "\n" in cell and cell.count(delimiter) >= (width - 1) * cell.count("\n")
 
 
 class Table(Format):
@@ -114,6 +120,12 @@ class Table(Format):
                             f"{width} fields, and this row has {len(cells)}; put a value with {delimiter!r} "
                             "in quotes"
                         )
+                    if "\n" in joined and any(_looks_like_rows(cell, delimiter, width) for cell in cells):
+                        warnings.warn(
+                            f"{path}, line {number}: a value in quotes spans what look like rows, which so "
+                            'count as one; if the quote is part of a value, write it as "12"" pipe"',
+                            stacklevel=2,
+                        )
                     numbers.append(number)
                     items.append([cells[column].strip() for column in wanted])
                     held += len(joined)
@@ -122,7 +134,10 @@ class Table(Format):
                     yield Rows(path, numbers, items)
                     numbers, items, held = [], [], 0
         except csv.Error as error:
-            raise ValueError(f"{path}, line {number}: {error}; see that every quote is closed") from None
+            raise ValueError(
+                f"{path}, line {number}: {error}; see that every quote is closed just before a delimiter, "
+                "and that no value has over 128 KiB"
+            ) from None
         if items:
             yield Rows(path, numbers, items)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from oarlock_runner._data.dataset import ID_COUNT
 from oarlock_runner._models.base import ModelBase, Outputs
 
 if TYPE_CHECKING:
+    from oarlock.static import Program
     from oarlock_runner._models.inputs import Inputs
 
 SETTINGS: Mapping[str, tuple[Check, Any]] = {
@@ -63,9 +65,8 @@ class _ClickModel(ModelBase):
         table = self._table("embedding", self._setting("sparse_feature_dim"), _SMALL)
         logit = self._logit(inputs, embeddings := inputs.embed(table, name="embeddings"))
         loss = functional.binary_cross_entropy_with_logits(logit, inputs.label.astype("float32"))
-        if (
-            weight := self._setting("reg")
-        ) and not is_infer:  # on the batch's rows, so that updates stay sparse
+        # On the batch's rows, so that updates stay sparse.
+        if (weight := self._setting("reg")) and not is_infer:
             loss = loss + embeddings.square().sum([1, 2]).mean() * weight
         return Outputs(loss, _called("prediction", functional.sigmoid(logit)))
 
@@ -117,12 +118,27 @@ class DeepFM(_ClickModel):
     """
 
     def _logit(self, inputs: Inputs, embeddings: Tensor) -> Tensor:
+        if len(inputs.sparse_slots) < 2:
+            warnings.warn(
+                "deepfm has no pairs with one sparse slot, whose ids are summed; give each field a slot of "
+                "its own, or use format: criteo",
+                stacklevel=2,
+            )
         twice = embeddings.sum(1).square() - embeddings.square().sum(1)
         return (
             self._deep(inputs, embeddings)
             + self._wide(inputs)
             + _called("pairs", twice.sum(1, keepdim=True) / 2)
         )
+
+
+def cut_with_penalty(program: Program, cut: tuple[str, ...]) -> tuple[str, ...]:
+    """`reg` must not train a table that the prediction reaches only through the cut."""
+    reached = {"prediction"}
+    for node in reversed(program.nodes):
+        if any(value.name in reached and value.name not in cut for value in node.outputs):
+            reached.update(value.name for value in node.inputs)
+    return cut if "embeddings" in reached else (*cut, "embeddings")
 
 
 BUILT_IN: Mapping[str, type[ModelBase]] = {"deepfm": DeepFM, "dnn": DNN, "wide_deep": WideDeep}

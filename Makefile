@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-peers test-install bench bench-pretrained
+.PHONY: demo test lint test-peers test-install bench bench-pretrained bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -33,6 +33,10 @@ bench-pretrained: $(VENV)/has-pretrained
 	$(BIN)/python benchmarks/pretrained.py distilbert --data $(DATA)
 	$(BIN)/python benchmarks/pretrained.py distilgpt2 --data $(DATA)
 	$(BIN)/python benchmarks/pretrained.py resnet18
+
+bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi
+	$(BIN)/python benchmarks/click_models.py speed
+	$(if $(CRITEO),$(BIN)/python benchmarks/click_models.py accuracy $(CRITEO))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

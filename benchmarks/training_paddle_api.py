@@ -17,15 +17,16 @@ from training_cases import Case, Conv, Dense, Encoder, Layer
 Library = Literal["oarlock", "paddle"]
 
 
-def imported(library: Library) -> Any:
+def imported(library: Library, threads: int | None = None) -> Any:
     if library == "oarlock":
         return importlib.import_module(library)
     # Paddle takes one core unless it is told otherwise, both before its import and after.
-    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "FLAGS_paddle_num_threads"), str(cores()))
+    threads = threads or cores()
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "FLAGS_paddle_num_threads"), str(threads))
     os.environ.setdefault("GLOG_minloglevel", "2")
     warnings.filterwarnings("ignore", module="paddle")
     paddle = importlib.import_module(library)
-    paddle.base.core.set_num_threads(cores())  # oneDNN stays off: its static training steps crash
+    paddle.base.core.set_num_threads(threads)  # oneDNN stays off: its static training steps crash
     return paddle
 
 

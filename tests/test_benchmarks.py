@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import oarlock
+from helpers import without_plugin
+from runner_helpers import values_in
 
 
 @pytest.fixture
@@ -92,3 +94,16 @@ def test_results_are_kept_printed_and_drawn(bench, tmp_path):
     assert bench("tables").page({"all": section}).endswith(text)
     bench("chart").draw(section.tables, tmp_path / "chart.svg")
     assert {"Title", "Work", "1.50×"} <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+
+
+def test_the_click_benchmark_reads_for_paddle_what_the_runner_reads(bench, tmp_path):
+    models, rows = bench("click_models"), tmp_path / "rows.txt"
+    bench("click_rows").write_rows(rows, 100)
+    config = models.dnn_config(rows, 0, save_checkpoint_path=tmp_path / "saved")
+    with without_plugin("native"):
+        (record,) = models.quietly_run(
+            config, ["hyper_parameters.optimizer.class=SGD", "hyper_parameters.fc_sizes=[]"]
+        )
+    ((ids, dense, labels),), values = bench("click_paddle").batches_in(rows), values_in(record["checkpoint"])
+    logits = np.hstack([values["embedding"][ids].reshape(100, -1), dense]) @ values["output.w"]
+    assert record["loss"] == pytest.approx((np.logaddexp(0, logits) - labels * logits).mean(), abs=1e-6)

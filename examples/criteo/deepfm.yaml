@@ -9,7 +9,7 @@ dataset:
   data_path: "{workspace}/train.txt"
   format: criteo
   dense_transform: log
-  batch_size: 32
+  batch_size: 64
 - name: test
   data_path: "{workspace}/test.txt"
   format: criteo
@@ -37,9 +37,9 @@ runner:
 - name: train
   class: train
   phases: [train]
-  epochs: 30
+  epochs: 40
   print_interval: 1000
-  save_checkpoint_interval: 6
+  save_checkpoint_interval: 10
   save_checkpoint_path: "{workspace}/checkpoints"
 - name: infer
   class: infer

@@ -259,3 +259,9 @@ def test_rows_between_stray_quotes_and_a_later_files_other_names_are_told():
     Path("parts/1").write_text(SLOT_LINES.replace("user", "usr"))
     with pytest.warns(UserWarning, match=r"parts/1 also has \['usr'\]"):
         list(dataset("parts", **SLOTS))
+
+
+def test_a_fraction_among_criteos_integers_is_told():
+    assert read(CRITEO.replace("\t10\t", "\t10.0\t"), format="criteo") == read(CRITEO, format="criteo")
+    with pytest.warns(UserWarning, match=r"line 1, field 2 \(I1\): 3.975 is read as a fraction"):
+        read(CRITEO.replace("\t10\t", "\t3.975\t"), format="criteo")

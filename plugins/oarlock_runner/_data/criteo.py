@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,7 +57,7 @@ class Criteo(Format):
                 "sparse_slots and dense_slots out"
             )
         super().__init__(config, Slots.of(sparse, dense, config.label))
-        self._id_count = id_count
+        self._id_count, self._told_of_fractions = id_count, False
 
     def field(self, slot: str) -> str:
         return "field 1 (the label)" if slot == _LABEL else super().field(slot)
@@ -87,6 +88,8 @@ class Criteo(Format):
             .reshape(-1, count)
             .T
         )
+        if b"." in text.content and not self._told_of_fractions:
+            self._tell_of_fractions(rows, integers)
         if self.config.dense_transform is None:
             integers = (integers - _LOWEST) / _RANGES
         dense = np.where(np.isnan(integers), 0, integers).astype(np.float32, order="C")
@@ -97,6 +100,15 @@ class Criteo(Format):
             **dict(zip(_CATEGORIES, ids[:, :, None], strict=True)),
         }
         return Columns(rows, {name: arrays[name] for name in self.slots.names})
+
+    def _tell_of_fractions(self, rows: Rows, integers: Array) -> None:
+        for row, column in np.argwhere(integers % 1 > 0)[:1].tolist():
+            problem = (
+                f"{integers[row, column]:g} is read as a fraction, though Criteo has integers here; leave "
+                "out points between thousands, and use format: csv for values that are scaled already"
+            )
+            warnings.warn(str(rows.error(row, f"field {column + 2} (I{column + 1})", problem)), stacklevel=2)
+            self._told_of_fractions = True
 
     def _ids(self, text: Text, starts: Array, ends: Array) -> Array:
         lengths = ends - starts

@@ -46,7 +46,10 @@ def _holders(parameters: Mapping[int, Tensor]) -> dict[_Key, list[Any]]:
     kinds = (Optimizer, oarlock.amp.GradScaler) if hasattr(oarlock, "amp") else (Optimizer,)
     found: dict[_Key, list[Any]] = {}
     for one in (one for one in gc.get_objects() if issubclass(type(one), kinds)):
-        updated = tuple(places.get(id(p)) for p in one.parameters()) if isinstance(one, Optimizer) else ()
+        try:
+            updated = tuple(places.get(id(p)) for p in one.parameters()) if isinstance(one, Optimizer) else ()
+        except ValueError:  # a Program's, which has no parameters yet
+            continue
         if not isinstance(one, Optimizer) or any(place is not None for place in updated):
             found.setdefault((type(one).__name__, updated), []).append(one)
     return found

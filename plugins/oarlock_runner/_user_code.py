@@ -64,10 +64,12 @@ class UserFiles:
             yield
         finally:
             sys.path.remove(str(folder))
-            for name in sys.modules.keys() - before:
-                top, module = folder / name.partition(".")[0], sys.modules[name]
-                place = Path(
-                    getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", "")), "")
-                )
-                if place == top.with_suffix(".py") or place.is_relative_to(top):
-                    own[name] = sys.modules.pop(name)
+            new = sys.modules.keys() - before
+            tops = {name for name in new if "." not in name and _is_from(folder, sys.modules[name])}
+            own |= {name: sys.modules.pop(name) for name in new if name.partition(".")[0] in tops}
+
+
+def _is_from(folder: Path, module: ModuleType) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(Path(place).parent == folder for place in places if place)

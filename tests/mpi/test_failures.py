@@ -76,7 +76,7 @@ def test_a_killed_process_ends_the_job_which_then_resumes(keys, rank, how, messa
     wait_until(lambda: not any(map(is_running, pids)), seconds=5)
 
     done = len(Checkpoint.all_in("train"))
-    again = local(done + 1, **keys) if rank in ("0", "1") else config(trainer(epochs=done + 1))
+    again = local(done + 1, **keys) if rank == "0" else config(trainer(epochs=done + 1))
     assert [record["epoch"] for record in run(again)] == [done]
     run(config(trainer("whole", epochs=done + 1)))
     assert_same_values(f"train/{done}", f"whole/{done}", 1e-3)

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import pickle
-import re
 import shutil
 import signal
 import sys
@@ -18,17 +17,14 @@ from typing import NoReturn
 import click
 
 from oarlock.extension import write_atomically
+from oarlock_mpi._world import remove_shared_memory
 
 
 def _end_at_once(folder: Path, name: str, text: str) -> NoReturn:
     """Without MPI's farewell, which would wait for the other ranks. The file `name` tells the launcher."""
     with contextlib.suppress(OSError):
         (folder / name).write_text(text, "utf-8", "replace")
-    with contextlib.suppress(OSError):  # MPICH removes its shared memory only in that farewell
-        for path in set(
-            re.findall(r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-        ):
-            Path(path).unlink(missing_ok=True)
+    remove_shared_memory()
     os._exit(0)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
+import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock_mpi._plugin import INSTALL
@@ -69,7 +72,16 @@ class World:
             return
         print(f"Rank {self.rank} has failed, so the job ends.", file=sys.stderr, flush=True)
         sys.stdout.flush()
+        remove_shared_memory()
         self.mpi.COMM_WORLD.Abort(1)
+
+
+def remove_shared_memory() -> None:
+    """For a job that ends abruptly, since MPICH removes its files only when it is finalised."""
+    with contextlib.suppress(OSError):
+        mapped = Path("/proc/self/maps").read_text()
+        for path in set(re.findall(r"/dev/shm/mpich_shm_\w+$", mapped, re.MULTILINE)):
+            Path(path).unlink(missing_ok=True)
 
 
 @functools.cache

@@ -166,7 +166,13 @@ from oarlock._kernel.ops.movement import broadcast_to, flatten, reshape, squeeze
 from oarlock._kernel.ops.random import bernoulli, multinomial, normal, rand, randint, randn, randperm, uniform
 from oarlock._kernel.ops.reduction import argmax, cumprod, cumsum, max, mean, sum
 from oarlock._kernel.ops.slicing import concat, flip, split
-from oarlock._kernel.plugins.backends import CPUPlace, get_device, is_compiled_with_cuda, set_device
+from oarlock._kernel.plugins.backends import (
+    CPUPlace,
+    CUDAPlace,
+    get_device,
+    is_compiled_with_cuda,
+    set_device,
+)
 from oarlock._kernel.plugins.manager import get_plugin_manager, use_plugin
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
 from oarlock._kernel.randomness import get_rng_state, seed, set_rng_state
@@ -215,7 +221,8 @@ standard_normal = randn
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "CPUPlace", "ParamAttr", "Parameter", "Tensor", "abs", "acos", "add", "add_n", "addmm", "all", "allclose",
+    "CPUPlace", "CUDAPlace", "ParamAttr", "Parameter", "Tensor",
+    "abs", "acos", "add", "add_n", "addmm", "all", "allclose",
     "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "asin", "assign", "atan", "atan2",
     "autograd", "bernoulli", "bfloat16", "bmm", "bool", "broadcast_to", "cast", "ceil", "chunk", "clip",
     "clone", "concat", "cos", "cosh", "count_nonzero", "create_parameter", "cumprod", "cumsum", "device",

@@ -9,7 +9,7 @@ from oarlock._kernel.dims import Dim, Size, larger, smaller
 from oarlock._kernel.dispatch import converting_inputs
 from oarlock._kernel.dtypes import DTypeLike, is_float
 from oarlock._kernel.files import file_path, write_atomically
-from oarlock._kernel.introspection import is_symbolic, program_of, storage_of
+from oarlock._kernel.introspection import is_symbolic, program_of, storage_of, tensor_of
 from oarlock._kernel.jit.saving import fire_save_pre_hooks, translate
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.op import Op
@@ -26,7 +26,7 @@ from oarlock._kernel.plugins.offers import (
     plugin_commands,
     startup_strategies,
 )
-from oarlock._kernel.randomness import host_generator
+from oarlock._kernel.randomness import host_generator, next_seed
 from oarlock._kernel.shapes import (
     Shape,
     Spec,
@@ -106,6 +106,7 @@ __all__ = [
     "merge_runs",
     "model_format_for",
     "named",
+    "next_seed",
     "notify",
     "on_every_call",
     "only_if",
@@ -125,6 +126,7 @@ __all__ = [
     "smaller",
     "startup_strategies",
     "storage_of",
+    "tensor_of",
     "translate",
     "weight_use",
     "write_atomically",

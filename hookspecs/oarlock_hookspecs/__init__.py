@@ -4,6 +4,7 @@ from oarlock_hookspecs import hooks
 from oarlock_hookspecs._protocols import (
     Array,
     Backend,
+    Collective,
     CompiledSegment,
     Kernel,
     ModelFormat,
@@ -17,6 +18,7 @@ from oarlock_hookspecs.hooks import hookimpl
 __all__ = [
     "Array",
     "Backend",
+    "Collective",
     "CompiledSegment",
     "Kernel",
     "ModelFormat",

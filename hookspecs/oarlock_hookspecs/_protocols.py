@@ -25,7 +25,11 @@ It never writes to its inputs, and returns memory shared with them only if the o
 
 
 class Backend(Protocol):
-    """A device, and the kernels that compute on it."""
+    """A device, and the kernels that compute on it.
+
+    It may also have `aliases`, the device's other names, and a method `synchronize()`, which returns when
+    the work that its kernels have queued is done.
+    """
 
     @property
     def name(self) -> str:
@@ -78,6 +82,13 @@ class PlanCompiler(Protocol):
 
     def compile(self, segment: Segment, /) -> CompiledSegment:
         """Compile consecutive supported nodes that have no Python hook between them."""
+
+
+class Collective(Protocol):
+    """Adds up tensors across the ranks of a job, without taking them off their devices."""
+
+    def sum(self, tensor: Tensor, /) -> Tensor:
+        """The sum of every rank's `tensor`, a float32 or float64 vector. All ranks make the same calls."""
 
 
 class ParameterState(Protocol):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from oarlock.static import InputSpec
     from oarlock_hookspecs._protocols import (
         Backend,
+        Collective,
         Kernel,
         ModelFormat,
         ParameterState,
@@ -30,6 +31,7 @@ __all__ = [
     "hookimpl",
     "oarlock_backends",
     "oarlock_backward_final",
+    "oarlock_collective",
     "oarlock_commands",
     "oarlock_fleets",
     "oarlock_gradient",
@@ -64,8 +66,11 @@ def oarlock_unavailable() -> str | None:
 
 
 @_hookspec
-def oarlock_backends() -> Iterable[Backend] | None:
-    """Offer devices to compute on.
+def oarlock_backends(device: str | None) -> Iterable[Backend] | None:
+    """Offer devices to compute on. `device` is the name that is looked for, or `None` when all are listed.
+
+    A plugin whose devices are costly to find may answer only for its own names, and raise for one of those
+    to say what is missing.
 
     All answers are merged, and two backends for one device are an error. `None` offers nothing.
     """
@@ -101,7 +106,8 @@ def oarlock_namespaces() -> Mapping[str, str] | None:
     """Mount modules inside oarlock: `{"oarlock.incubate.mine": "my_package"}`.
 
     `"my_package:Name"` mounts one object. The module is imported when the name is first used. All answers
-    are merged, and two for one name are an error. `None` mounts nothing.
+    are merged, and two for one name are an error. `None` mounts nothing. An unavailable plugin should still
+    answer, so that using a name can say what is missing.
     """
 
 
@@ -144,6 +150,15 @@ def oarlock_fleets() -> Mapping[str, type[Any]] | None:
 
     Offer a startup strategy of the same name too. All answers are merged, and two for one name are an
     error. `None` offers nothing.
+    """
+
+
+@_hookspec(firstresult=True)
+def oarlock_collective(device: str, rank: int, all_gather: Callable[[Any], list[Any]]) -> Collective | None:
+    """Offer to sum the ranks' gradients on `device`, when a job first trains together.
+
+    All ranks are asked at once, and must answer alike. `all_gather(value)` returns every rank's value, for
+    setting up. The first answer wins. With `None` from every plugin, gradients go through the host.
     """
 
 

@@ -22,7 +22,7 @@ def loss_kernels(xp: Any) -> dict[str, Kernel]:
         return xp.arange(0, logits.size, classes) + labels, counted
 
     def shifted_rows(logits: Array) -> Array:
-        shifted = xp.subtract(logits, logits.max(-1, keepdims=True), order="C")
+        shifted = xp.ascontiguousarray(logits - logits.max(-1, keepdims=True))
         return shifted if shifted.ndim == 2 else shifted.reshape(-1, logits.shape[-1])
 
     def cross_entropy(logits: Array, labels: Array, *, ignore_index: int, mean: bool) -> Array:

@@ -9,7 +9,7 @@ from oarlock._kernel import tensor as tensors
 from oarlock._kernel.autograd.graph import attach_gradient_node
 from oarlock._kernel.dims import Dim, Size, as_size
 from oarlock._kernel.large_ops import planned_kernel
-from oarlock._kernel.plugins.backends import open_device
+from oarlock._kernel.plugins.backends import mixed_devices, open_device
 from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import Spec
 from oarlock._kernel.state import overriding, process, thread
@@ -95,7 +95,7 @@ def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) ->
         if storage.value is not None:
             storage = real_storage(storage)
         if place is not None and storage.device != place:
-            raise ValueError(f"{op.name} got tensors on {place} and {storage.device}; put them on one device")
+            raise mixed_devices(op.name, place, storage.device)
         place = storage.device
         specs.append(storage.spec)
         arrays.append(storage.share() if "view" in traits else storage.array)

@@ -1,4 +1,4 @@
-"""NumPy and DLPack. Values are copied both ways, since nobody else may write to oarlock's arrays."""
+"""NumPy, DLPack and other devices. Values are copied, since nobody else may write to oarlock's arrays."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from oarlock._kernel.autograd.graph import attach_gradient_node
+from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.state import thread
 from oarlock._kernel.tensor import Tensor
 
 HOST = (1, 0)  # DLPack's device type and number for main memory
@@ -24,6 +27,22 @@ class _Capsule:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOST
+
+
+_MOVE = Op(  # only a link in the autograd graph: a Program runs on one device
+    "move",
+    lambda x, source: x,
+    lambda context, grad: [moved(grad, context.attributes["source"])],
+    saves="nothing",
+)
+
+
+def moved(x: Tensor, device: str) -> Tensor:
+    """A copy on `device`, whose gradient comes back."""
+    result = to_tensor(x.numpy(), place=device)
+    if thread.grad_enabled and not x.stop_gradient and x._storage.value is None:
+        attach_gradient_node(_MOVE, {"source": x.place.device}, [x], [result])
+    return result
 
 
 def call_numpy(x: Tensor, function: Any, types: object, arguments: Any, options: dict[str, Any]) -> Any:

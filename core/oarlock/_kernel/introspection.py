@@ -30,3 +30,8 @@ def program_of(tensor: Tensor) -> Program | None:
 def storage_of(tensor: Tensor) -> Storage:
     """The cell with the values of `tensor`. For a Program's variable, it is found in the current scope."""
     return real_storage(tensor._storage)
+
+
+def tensor_of(storage: Storage) -> Tensor:
+    """A tensor over a cell, such as one around an array that a plugin has computed on a device."""
+    return Tensor._wrap(storage)

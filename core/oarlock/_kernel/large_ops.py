@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.dims import Dim
-from oarlock._kernel.dtypes import float32
+from oarlock._kernel.dtypes import is_float
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.shapes import Spec
 from oarlock._kernel.storage import Storage
@@ -78,7 +78,9 @@ def planned_kernel(
 ) -> Kernel | None:
     """A kernel for this call of a built-in op, if it is large and the device's compiler takes it."""
     work, single = _WORK.get(op.name), isinstance(inferred, Spec)
-    if work is None or any(spec.dtype != float32 or 0 in spec.shape for spec in specs):
+    if work is None or any(
+        not is_float(spec.dtype) or spec.dtype.itemsize > 4 or 0 in spec.shape for spec in specs
+    ):
         return None
     if work(specs, inferred if isinstance(inferred, Spec) else inferred[0]) < _LARGE:
         return None

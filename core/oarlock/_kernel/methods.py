@@ -25,7 +25,7 @@ from oarlock._kernel.ops import (
     reduction,
     slicing,
 )
-from oarlock._kernel.plugins.backends import Place, device_name
+from oarlock._kernel.plugins.backends import CUDAPlace, Place, device_name
 from oarlock._kernel.state import thread
 from oarlock._kernel.tensor import Tensor
 
@@ -372,8 +372,12 @@ class TensorMethods:
         tensor: Tensor = self.to("cpu")
         return tensor
 
+    def cuda(self: Any, device_id: int | None = None, blocking: bool = True) -> Tensor:
+        tensor: Tensor = self.to("gpu" if device_id is None else CUDAPlace(device_id))
+        return tensor
+
     def to(self: Any, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
-        """This tensor on a device, in a dtype, or both. A move to another device has no history."""
+        """This tensor on a device, in a dtype, or both."""
         for target in targets:
             names_dtype = not isinstance(target, Place | str) or re.fullmatch(
                 r"bool|b?float\d+|u?int\d+", str(target)
@@ -381,7 +385,7 @@ class TensorMethods:
             device, dtype = (device, target) if names_dtype else (target, dtype)
         tensor: Tensor = self if dtype is None else self.astype(dtype)
         stays = device is None or device_name(device) == tensor.place.device
-        return tensor if stays else creation.to_tensor(tensor.numpy(), place=device)
+        return tensor if stays else exchange.moved(tensor, device_name(device))
 
     __array_function__ = exchange.call_numpy
     __dlpack__ = exchange.to_dlpack

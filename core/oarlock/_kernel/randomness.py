@@ -37,11 +37,11 @@ def set_rng_state(state_list: Sequence[int]) -> None:
         process.seeded = True
 
 
-def next_seed() -> int:
-    """A different seed for each draw."""
+def next_seed(count: int = 1) -> int:
+    """A different 128-bit seed for each draw. With `count`, the first of so many consecutive ones."""
     with lock:
-        process.draws += 1
-        return process.seed << 64 | process.draws - 1
+        process.draws += count
+        return process.seed << 64 | process.draws - count
 
 
 def host_generator() -> Any:

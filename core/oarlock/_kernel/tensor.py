@@ -16,7 +16,7 @@ from oarlock._kernel.ops.views import View
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.shapes import SizeList, Spec, element_count
 from oarlock._kernel.state import thread
-from oarlock._kernel.static.scope import real_storage
+from oarlock._kernel.static.scope import global_scope, real_storage
 from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
@@ -94,7 +94,11 @@ class Tensor(TensorMethods):
 
     @property
     def place(self) -> Place:
-        return Place(self._storage.device)
+        """Where the values are. For a Program's variable, that is where the current scope has them."""
+        storage = self._storage
+        if storage.value is not None and storage.value.kind == "state":
+            storage = global_scope()._find(storage.value.name) or storage
+        return Place(storage.device)
 
     @property
     def name(self) -> str:
@@ -234,7 +238,7 @@ class ScopeTensor(Tensor):
     """A scope's variable, which also has the setter that Paddle gives those."""
 
     def set(self, array: object, place: Place | str | None = None) -> None:
-        if place is not None and device_name(place) != self._storage.device:
+        if place is not None and device_name(place) != self.place.device:
             raise ValueError(f"{self.name} is on {self._storage.device}, and cannot be set on {place}")
         self.set_value(array)
 

@@ -2,7 +2,7 @@
 
 from oarlock._kernel.checkpoints.programs import load, load_program_state, save, set_program_state
 from oarlock._kernel.jit.inference import load_inference_model, save_inference_model
-from oarlock._kernel.plugins.backends import cpu_places
+from oarlock._kernel.plugins.backends import cpu_places, cuda_places
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
 from oarlock._kernel.static.differentiation import append_backward, gradients
 from oarlock._kernel.static.executor import CacheInfo, Executor, PreparedProgram
@@ -28,6 +28,7 @@ __all__ = [
     "cpu_places",
     "create_global_var",
     "create_parameter",
+    "cuda_places",
     "data",
     "default_main_program",
     "default_startup_program",

@@ -18,6 +18,9 @@ from oarlock._kernel.tensor import Parameter, Tensor
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
 
+    from oarlock._kernel.plugins.backends import Place
+    from oarlock._kernel.static.executor import Executor
+
 _EXTENSION = ".checkpoint"
 
 
@@ -64,22 +67,24 @@ def save(program: Program, model_path: str | os.PathLike[str], protocol: int = 4
 def load(
     program: Program,
     model_path: str | os.PathLike[str],
-    executor: object = None,
+    executor: Executor | None = None,
     var_list: Iterable[Tensor] | None = None,
 ) -> None:
     """Put back what `static.save` wrote, or else what Paddle's wrote to `model_path.pdparams`.
 
-    The file must have every variable of `program`, or of `var_list`. No `executor` is needed.
+    The file must have every variable of `program`, or of `var_list`. One that the scope lacks is made on the
+    device of `executor`, or else on the current one.
     """
     variables = _variables(program) if var_list is None else {tensor.name: tensor for tensor in var_list}
+    place = None if executor is None else executor.place
     path, paddles = file_path(model_path, _EXTENSION), file_path(model_path, ".pdparams")
     if not path.is_file() and paddles.is_file():
-        _restore(variables, nested.load(paddles, return_numpy=True), None, paddles)
+        _restore(variables, nested.load(paddles, return_numpy=True), None, paddles, place)
         return
     saved = _read(path)
     kept = zip(program._kept, saved["kept"], strict=False) if var_list is None else ()
     restorers = [one.restorer(state) for one, state in kept]
-    _restore(variables, saved["variables"], saved["plugins"], path)
+    _restore(variables, saved["variables"], saved["plugins"], path, place)
     for restore in restorers:
         restore()
 
@@ -109,6 +114,7 @@ def _restore(
     saved: Mapping[str, Any],
     plugins: Mapping[str, Any] | None,
     source: object,
+    place: Place | None = None,
 ) -> None:
     if missing := [name for name in variables if name not in saved]:
         raise ValueError(
@@ -128,6 +134,6 @@ def _restore(
             if tensor._storage.value is None or (found is not None and found.spec == tensor.spec):
                 tensor.set_value(arrays[name])
             else:
-                global_scope().set_var(name, to_tensor(arrays[name]))
+                global_scope().set_var(name, to_tensor(arrays[name], place=place))
         for restore in restorers:
             restore()

@@ -80,6 +80,7 @@ def plugin_state_restorers(parameter: Tensor, entries: Mapping[str, object]) -> 
     if left:
         raise ValueError(
             f"nothing was loaded: the state has {sorted(left)} for {parameter.name}, which nothing here "
-            f"uses. Use the optimizer, options and plugins that it was saved with.{absent_plugins_hint()}"
+            f"uses. Use the optimizer, options and plugins that it was saved with."
+            f"{absent_plugins_hint('oarlock_parameter_state')}"
         )
     return restorers

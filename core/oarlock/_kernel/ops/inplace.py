@@ -10,7 +10,7 @@ from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import to_tensor
 from oarlock._kernel.ops.elementwise import where
 from oarlock._kernel.ops.gathering import GATHER, SCATTER
-from oarlock._kernel.plugins.backends import Device, open_device
+from oarlock._kernel.plugins.backends import Device, mixed_devices, open_device
 from oarlock._kernel.shapes import Spec, same_spec
 from oarlock._kernel.state import overriding, thread
 from oarlock._kernel.static.modes import eager_mode, recording_program
@@ -78,6 +78,9 @@ def assign_rows(variable: Tensor, rows: Tensor, values: Tensor) -> None:
             return
     storages = [real_storage(tensor._storage) for tensor in (variable, values, rows)]
     _rows_assignable(*(storage.spec for storage in storages))
+    for other in storages[1:]:
+        if other.device != storages[0].device:
+            raise mixed_devices("assign_rows", storages[0].device, other.device)
     write_rows(storages[0], open_device(storages[0].device), storages[1].array, storages[2].array)
 
 
@@ -167,6 +170,8 @@ def _overwrite(target: Tensor, source: Tensor, recorded_variable: bool) -> None:
     if recording_program() is None:
         storage, new = real_storage(storage), real_storage(source._storage)
         _assignable(storage.spec, new.spec)
+        if storage.device != new.device:
+            raise mixed_devices("an in-place edit", storage.device, new.device)
         storage.replace(new.share())
         return
     if recorded_variable:

@@ -21,6 +21,6 @@ def find_op(name: str) -> Op:
     if op is None:
         raise LookupError(
             f"there is no op {name!r}; install the plugin that declares it with the oarlock_ops hook."
-            + absent_plugins_hint()
+            + absent_plugins_hint("oarlock_ops")
         )
     return op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -12,7 +13,7 @@ from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
 from oarlock._kernel.state import process
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable
+    from collections.abc import Hashable, Iterable
 
     from oarlock._kernel.shapes import Spec
     from oarlock_hookspecs import Backend, Kernel, PlanCompiler
@@ -51,27 +52,48 @@ def open_device(name: str) -> Device:
     try:
         device: Device = process.tables["device", name]
     except KeyError:
-        device = table(("device", name), lambda: Device(_find_backend(name)))
+        device = table(("device", name), lambda: _assemble(name))
     return device
 
 
-def _find_backend(name: str) -> Backend:
-    backends: dict[str, Backend] = merge_offers("oarlock_backends", "device", named_by="device")
-    if not backends:
+def _assemble(name: str) -> Device:
+    offered = _backends(name)
+    if name in offered:
+        return Device(offered[name])
+    for backend in offered.values():
+        if name in getattr(backend, "aliases", ()):
+            return open_device(backend.device)
+    hint = absent_plugins_hint("oarlock_backends")
+    if not (names := list(_backends(None))):
         raise RuntimeError(
             "no backend is registered, and oarlock's core computes nothing itself. Enable or install a "
-            f"plugin that provides one; `oarlock plugins` lists them.{absent_plugins_hint()}"
+            f"plugin that provides one; `oarlock plugins` lists them.{hint}"
         )
-    if name not in backends:
-        raise ValueError(f"there is no device {name!r}; choose from {list(backends)}.{absent_plugins_hint()}")
-    return backends[name]
+    raise ValueError(f"there is no device {name!r}; choose from {names}.{hint}")
 
 
-@attrs.frozen
+def _backends(wanted: str | None) -> dict[str, Backend]:
+    return merge_offers("oarlock_backends", "device", named_by="device", device=wanted)
+
+
+def mixed_devices(what: str, first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{what} got tensors on {first} and {second}; put them on one device with .to(), and choose it with "
+        f"set_device, since new tensors are made on {process.device}"
+    )
+
+
+@attrs.frozen(eq=False)
 class Place:
     """Where a tensor lives."""
 
     device: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and other.device == self.device
+
+    def __hash__(self) -> int:
+        return hash(self.device)
 
     def __str__(self) -> str:
         return f"Place({self.device})"
@@ -82,6 +104,11 @@ class Place:
     def is_gpu_place(self) -> bool:
         return self.device.startswith("gpu")
 
+    def gpu_device_id(self) -> int:
+        if not self.is_gpu_place():
+            raise ValueError(f"{self} is not a GPU")
+        return int(device_name(self).partition(":")[2] or 0)
+
 
 class CPUPlace(Place):
     """The host's processor."""
@@ -89,27 +116,30 @@ class CPUPlace(Place):
     def __init__(self) -> None:
         super().__init__("cpu")
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Place) and other.device == self.device
 
-    __hash__ = Place.__hash__
+class CUDAPlace(Place):
+    """The GPU with this number."""
+
+    def __init__(self, device_id: int) -> None:
+        super().__init__(f"gpu:{operator.index(device_id)}")
+
+    def get_device_id(self) -> int:
+        return self.gpu_device_id()
 
 
 def device_name(place: Place | str | None) -> str:
-    """The name of `place`, or of the current device."""
+    """The one name that `place`, or the current device, goes by."""
     if place is None:
         return process.device
     if not isinstance(place, Place | str):
         raise TypeError(f"a place is a Place or a device name such as 'cpu', not {place!r}")
-    return place if isinstance(place, str) else place.device
+    return open_device(place if isinstance(place, str) else place.device).backend.device
 
 
 def set_device(device: Place | str) -> Place:
     """Choose where new tensors are made."""
-    name = device_name(device)
-    open_device(name)
-    process.device = name
-    return Place(name)
+    process.device = device_name(device)
+    return Place(process.device)
 
 
 def get_device() -> str:
@@ -118,8 +148,24 @@ def get_device() -> str:
 
 
 def is_compiled_with_cuda() -> bool:
-    """Whether a plugin offers the device "gpu"."""
-    return "gpu" in merge_offers("oarlock_backends", "device", named_by="device")
+    """Whether `set_device("gpu")` would work."""
+    return any(Place(name).is_gpu_place() for name in _backends(None))
+
+
+def get_available_device() -> list[str]:
+    """The names of all devices that can be used here."""
+    return list(_backends(None))
+
+
+def synchronize(device: Place | str | None = None) -> None:
+    """Wait until a device has done the work that was queued. Only timing needs this."""
+    if wait := getattr(open_device(device_name(device)).backend, "synchronize", None):
+        wait()
+
+
+def cuda_places(device_ids: Iterable[int] | None = None) -> list[Place]:
+    """These GPUs, or else the one that `set_device("gpu")` chooses."""
+    return [Place(device_name("gpu"))] if device_ids is None else list(map(CUDAPlace, device_ids))
 
 
 def cpu_places(device_count: int | None = None) -> list[Place]:

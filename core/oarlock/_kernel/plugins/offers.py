@@ -49,7 +49,7 @@ def model_format_for(extension: str) -> ModelFormat:
     if extension not in formats:
         raise ValueError(
             f"a model file's name must end in {' or '.join(['.oarlock', *formats])}, not {extension!r}."
-            f"{absent_plugins_hint()}"
+            f"{absent_plugins_hint('oarlock_model_formats')}"
         )
     return formats[extension]
 
@@ -80,7 +80,17 @@ def _with_current_state(record: PluginRecord) -> PluginRecord:
     return attrs.evolve(record, hooks=hooks)
 
 
-def absent_plugins_hint() -> str:
-    """For an error about something missing: the installed plugins that might have offered it."""
-    absent = [f"{r.name} is {r.state} ({r.reason})" for r in list_plugins() if r.state != "active"]
+def absent_plugins_hint(hook: str | None = None) -> str:
+    """For an error about something missing: the installed plugins that might have offered it.
+
+    Those that are loaded are asked whether they are available, which can be slow, only if they have `hook`.
+    """
+    manager = get_plugin_manager()
+    asked = [None, *(one.plugin for one in (implementations(hook) if hook else ()))]
+    records = [
+        _with_current_state(record) if record.state == "active" else record
+        for record in manager._installed
+        if manager.get_plugin(record.name) in asked
+    ]
+    absent = [f"{r.name} is {r.state} ({r.reason})" for r in records if r.state != "active"]
     return f" Of the installed plugins, {'; '.join(absent)}." if absent else ""

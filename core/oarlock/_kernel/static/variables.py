@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from oarlock._kernel.ops.creation import full
+import numpy as np
+
+from oarlock._kernel.ops.creation import full_on, storage_from_numpy
+from oarlock._kernel.plugins.backends import mixed_devices, open_device
 from oarlock._kernel.static.modes import eager_mode
 from oarlock._kernel.static.scope import Scope, not_initialised
 from oarlock._kernel.storage import Storage
@@ -32,15 +35,32 @@ class Variables:
             v for v, node in first_use.items() if node.assigned is v and node.role == "initialize"
         }
         self._device = device
+        # Numbers and literals were made on the device that was current when they were recorded.
+        self._visitors = [(v, storage) for v, storage in self._captured.items() if storage.device != device]
+        for value, storage in self._visitors:
+            is_assigned = any(node.assigned is value for node in nodes)
+            if is_assigned or (storage.literal_of is None and value.spec.shape):
+                raise mixed_devices(f"a plan with {value.name} ({value.origin})", device, storage.device)
+            self._captured[value] = Storage(storage.spec, None, device)
+        self._copy_visitors()
         self._last: tuple[int, dict[Value, Storage]] = (0, {})
 
     def bind(self, scope: Scope) -> dict[Value, Storage]:
         """Every variable's storage. A startup program's are created here, and filled by the run."""
         stamp, storages = self._last
+        if self._visitors:
+            self._copy_visitors()
         if stamp != scope._stamp or self._created:
             storages = {**self._captured, **{value: self._storage(value, scope) for value in self._named}}
             self._last = (scope._stamp, storages)
         return storages
+
+    def _copy_visitors(self) -> None:
+        for value, source in self._visitors:
+            copy = self._captured[value]
+            if copy.array is None or copy.version != source.version:
+                values = np.array(open_device(source.device).backend.to_numpy(source.array))
+                copy.array, copy.version = storage_from_numpy(values, self._device).array, source.version
 
     def available(self, scope: Scope) -> dict[Value, Storage]:
         """The variables that have values now."""
@@ -60,12 +80,12 @@ class Variables:
             if value.fill_value is None:
                 raise not_initialised(value.name)
             with eager_mode():
-                storage = full(value.spec.shape, value.fill_value, value.spec.dtype)._storage
+                storage = full_on(self._device, value.spec, value.fill_value)._storage
             scope._put(value.name, storage)
         if storage.spec != value.spec or storage.device != self._device:
             raise RuntimeError(
                 f"the variable {value.name!r} is {storage.spec} on {storage.device} in this scope, but the "
                 f"program expects {value.spec} on {self._device} (declared at {value.origin}); "
-                "run this program's startup program, or give it a Scope of its own"
+                "run this program's startup program with this Executor, or give it a Scope of its own"
             )
         return storage

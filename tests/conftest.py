@@ -12,6 +12,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run tests/cuda on a card, not on a stand-in")
+
+
 def pytest_collection_finish():
     """Otherwise a tenth of the time goes to looking through the collected tests for cycles."""
     gc.freeze()

@@ -23,6 +23,7 @@ BUILT_ON_THE_KERNEL += (
     "oarlock_runner",
     "oarlock_startup",
     "oarlock_mpi",
+    "oarlock_cuda",
 )
 
 

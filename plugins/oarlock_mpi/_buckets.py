@@ -4,21 +4,42 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import oarlock
 from oarlock.autograd import RowSparseTensor
-from oarlock.extension import Spec, is_row_sparse
+from oarlock.extension import Spec, converting_inputs, eager_mode, is_row_sparse
 from oarlock_mpi._waiting import finish
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from oarlock import Tensor
+    from oarlock_hookspecs import Collective
     from oarlock_mpi._world import World
+
+
+class Route(NamedTuple):
+    """A plugin's way to sum gradients on a device."""
+
+    device: str
+    collective: Collective
+
+
+def find_route(world: World, devices: Collection[str]) -> Route | None:
+    """Every rank must ask. There is one only if each has its parameters on one device, of the same kind."""
+    everyones = tuple(world.comm.allgather(tuple(sorted(devices))))
+    kinds = {tuple(device.partition(":")[0] for device in own) for own in everyones}
+    if len(kinds) > 1 or len(devices) != 1:
+        return None
+    if everyones not in world.routes:
+        (device,), hook = devices, oarlock.get_plugin_manager().hook.oarlock_collective
+        collective = hook(device=device, rank=world.rank, all_gather=world.comm.allgather)
+        world.routes[everyones] = None if collective is None else Route(device, collective)
+    return world.routes[everyones]
 
 
 class Member(NamedTuple):
@@ -28,6 +49,7 @@ class Member(NamedTuple):
     spec: Spec
     bucket_bytes: float
     parameter: Tensor | None  # `None` on a rank that only keeps the others company
+    route: Route | None  # `None` for MPI, on the host
 
     @property
     def size(self) -> int:
@@ -36,6 +58,11 @@ class Member(NamedTuple):
     @property
     def summed_as(self) -> str:
         return "float64" if self.spec.dtype.itemsize == 8 else "float32"
+
+    @property
+    def kind(self) -> object:
+        """Only members of one kind share a bucket."""
+        return self.summed_as, self.route
 
     @property
     def grad(self) -> Tensor | None:
@@ -48,12 +75,12 @@ class Reduction:
     def __init__(self, world: World, dense: Sequence[Member], sparse: Sequence[Member], share: float) -> None:
         self._world, self._sparse, self._share = world, sparse, share
         self._waiting: deque[list[Member]] = deque()
-        self._started: list[tuple[list[Member], NDArray[Any], Any]] = []
+        self._started: list[tuple[list[Member], NDArray[Any] | Tensor, Any]] = []
         self.ready: set[int] = set()
         filled = 0
         for member in reversed(dense):  # as a backward pass reaches them
             last = self._waiting[-1][0] if self._waiting else None
-            if last is None or last.summed_as != member.summed_as or filled >= member.bucket_bytes:
+            if last is None or last.kind != member.kind or filled >= member.bucket_bytes:
                 self._waiting.append([])
                 filled = 0
             self._waiting[-1].append(member)
@@ -65,6 +92,11 @@ class Reduction:
             self._start(self._waiting.popleft())
 
     def _start(self, bucket: list[Member]) -> None:
+        if (route := bucket[0].route) is not None:
+            with eager_mode(), oarlock.no_grad(), converting_inputs(None):
+                own = oarlock.concat([_flat_gradient(member, route.device) for member in bucket])
+                self._started.append((bucket, route.collective.sum(own * self._share), None))
+            return
         flat, start = np.zeros(sum(member.size for member in bucket), bucket[0].summed_as), 0
         for member in bucket:
             if (grad := member.grad) is not None:
@@ -80,11 +112,14 @@ class Reduction:
         for member in self._sparse:
             self._gather_rows(member)
         for bucket, flat, request in self._started:
-            finish(request)
-            parts = np.split(flat, np.cumsum([member.size for member in bucket]))
-            for member, part in zip(bucket, parts, strict=False):
+            if request is not None:
+                finish(request)
+            stop = 0
+            for member in bucket:
+                stop += member.size
                 if (parameter := member.parameter) is not None:
-                    parameter.grad = oarlock.to_tensor(part.reshape(parameter.shape), parameter.dtype)
+                    part = flat[stop - member.size : stop].reshape(list(map(int, parameter.shape)))
+                    parameter.grad = _beside(parameter, part, parameter.dtype)
 
     def _gather_rows(self, member: Member) -> None:
         comm, grad, row_shape = self._world.comm, member.grad, list(map(int, member.spec.shape[1:]))
@@ -102,5 +137,21 @@ class Reduction:
         finish(comm.Iallgatherv(ids, (all_ids, counts)))
         finish(comm.Iallgatherv(values, (all_values, counts * math.prod(row_shape))))
         if (parameter := member.parameter) is not None:
-            rows = oarlock.to_tensor(all_values, parameter.dtype)
-            parameter.grad = RowSparseTensor(oarlock.to_tensor(all_ids), rows, parameter.shape)
+            rows = _beside(parameter, all_values, parameter.dtype)
+            parameter.grad = RowSparseTensor(
+                _beside(parameter, all_ids, all_ids.dtype), rows, parameter.shape
+            )
+
+
+def _flat_gradient(member: Member, device: str) -> Tensor:
+    if (grad := member.grad) is None:
+        return oarlock.to_tensor(0, member.summed_as, device).broadcast_to([member.size])
+    return (
+        (grad.to_dense() if is_row_sparse(grad) else grad).to(device, member.summed_as).reshape([member.size])
+    )
+
+
+def _beside(parameter: Tensor, values: NDArray[Any] | Tensor, dtype: Any) -> Tensor:
+    if isinstance(values, oarlock.Tensor):
+        return values.to(parameter.place, dtype).detach()
+    return oarlock.to_tensor(values, dtype, parameter.place)

@@ -17,7 +17,7 @@ import numpy as np
 
 from oarlock.autograd import register_backward_final_hook
 from oarlock.extension import Spec, is_float, is_row_sparse, is_symbolic
-from oarlock_mpi._buckets import Member, Reduction
+from oarlock_mpi._buckets import Member, Reduction, Route, find_route
 from oarlock_mpi._waiting import until
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Group(abc.ABC):
 
     is_paused = False
     bucket_bytes: float = 25 << 20
+    route: Route | None = None
 
     @abc.abstractmethod
     def share(self, root: int) -> None:
@@ -74,6 +75,7 @@ class Reducer:
         """Every rank must add the same groups, in the same order."""
         self.settle("DataParallel")
         self.require_same([str(one.spec) for one in parameters], "their models' parameters")
+        group.route = find_route(self._world, {one.place.device for one in parameters})
         self._groups.append(group)
         self._handles[group] = handles = []
         for parameter in (one for one in parameters if is_float(one.dtype)):
@@ -146,7 +148,7 @@ class Reducer:
             group, spec, reference = self._entries[index]
             parameter = reference() if is_training else None
             (dense if header.dense[index] else sparse).append(
-                Member(id(parameter), spec, group.bucket_bytes, parameter)
+                Member(id(parameter), spec, group.bucket_bytes, parameter, group.route)
             )
             if header.errands.any():
                 self._behind.add(group)

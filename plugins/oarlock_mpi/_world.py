@@ -16,6 +16,7 @@ from oarlock_mpi._plugin import INSTALL
 if TYPE_CHECKING:
     from types import TracebackType
 
+    from oarlock_mpi._buckets import Route
     from oarlock_mpi._reducer import Reducer
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_ID")
@@ -29,6 +30,7 @@ class World:
         self.mpi: Any = None
         self.comm: Any = None
         self.reducer: Reducer | None = None
+        self.routes: dict[object, Route | None] = {}  # by every rank's devices
         announced = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), None)
         if announced != 1 and any(name in os.environ for name in _RANK_VARIABLES):
             self._join(announced)

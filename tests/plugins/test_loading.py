@@ -53,7 +53,7 @@ def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
     with isolated():
         assert gradient_of_identity() == 2
         names = " ".join(record.name for record in list_plugins())
-        assert names == "amp asp doubler mpi native numpy onnx runner startup"
+        assert names == "amp asp cuda doubler mpi native numpy onnx runner startup"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,8 @@ def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, mo
         with pytest.warns(RuntimeWarning, match=f"(?s)'broken' of stranger 1.2.*{cause}") as warned:
             assert gradient_of_identity() == gradient_of_identity() == 1
         assert len(warned) == 1
-        assert [record.state for record in list_plugins()] == ["active"] * 2 + ["failed"] + ["active"] * 6
+        states = [record.state for record in list_plugins() if record.name != "cuda"]  # which needs a card
+    assert states == ["active"] * 2 + ["failed"] + ["active"] * 6
     monkeypatch.setenv("OARLOCK_STRICT", "1")
     with isolated(), pytest.raises(RuntimeError, match="stranger"):
         oarlock.ones([1])

@@ -1,0 +1,122 @@
+"""One GPU: its compiled kernels, the memory that plans work in, and its graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Self
+
+from oarlock_cuda._rendering.launch_sizes import TICKETS
+from oarlock_cuda._rendering.source import module_source
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from oarlock_cuda._rendering.source import Code
+    from oarlock_hookspecs import Array
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.0f} MB"
+
+
+class Card:
+    """Inside `with card:`, this is CuPy's current device, and running out of memory says what is in use."""
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.cupy, self.index, self.name = cupy, index, f"gpu:{index}"
+        self.lock = threading.RLock()  # held while a plan queues its work, which then runs in that order
+        self._device = cupy.cuda.Device(index)
+        self._kernels: dict[tuple[Code, bool], Any] = {}
+        self._arena: Array | None = None
+        self._largest: object = None
+        self._last_stream: Any = None
+
+    def __enter__(self) -> Self:
+        self._device.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if isinstance(error, self.cupy.cuda.memory.OutOfMemoryError):
+                free, total = self.cupy.cuda.runtime.memGetInfo()
+                held = self.cupy.get_default_memory_pool().used_bytes()
+                raise MemoryError(
+                    f"{self.name}: {error} Of its {_megabytes(total)}, tensors and plans hold "
+                    f"{_megabytes(held)}, and {_megabytes(free)} are free. Use a smaller batch, or 16 bits "
+                    "with oarlock.amp"
+                ) from None
+        finally:
+            self._device.__exit__(kind, error, trace)
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def kernels(self, codes: Iterable[Code], wide: bool = True) -> list[Any]:
+        """Those that are new are compiled together. CuPy keeps the result on disk."""
+        codes = list(codes)
+        if new := [code for code in dict.fromkeys(codes) if (code, wide) not in self._kernels]:
+            module = self.cupy.RawModule(code=module_source(new, wide))
+            self._kernels |= {(code, wide): module.get_function(code.name) for code in new}
+        return [self._kernels[code, wide] for code in codes]
+
+    def packed(self, array: Array) -> Array:
+        """`array` in C order and on a 16-byte boundary, as kernels and libraries need it."""
+        return array if array.flags.c_contiguous and not array.data.ptr % 16 else array.copy(order="C")
+
+    # What all plans share. They take turns, in the order of one stream.
+
+    def take_turn(self) -> None:
+        stream = self.cupy.cuda.get_current_stream()
+        if stream is not self._last_stream:
+            if self._last_stream is not None:
+                self._last_stream.synchronize()
+            self._last_stream = stream
+
+    def arena(self, size: int, user: object) -> Array:
+        """Memory whose contents last for one turn. It is freed with the user that made it this large."""
+        arena = self._arena
+        if arena is None or arena.nbytes < size:
+            arena = self._arena = None  # so that the old and the new need not both fit
+            arena = self._arena = self.cupy.empty(size, "uint8")
+            self._largest = weakref.ref(user, lambda _: setattr(self, "_arena", None))
+        return arena
+
+    @functools.cached_property
+    def tickets(self) -> Array:
+        return self.cupy.zeros(TICKETS, "uint32")
+
+    def release_memory(self) -> None:
+        with self.lock, self:
+            self._arena = None
+            self.cupy.get_default_memory_pool().free_all_blocks()
+
+    @functools.cached_property
+    def _plan_stream(self) -> Any:
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def capture(self, launch: Callable[[], None]) -> Any:
+        """What `launch` queues, as a graph. It must allocate nothing, as a graph keeps nothing alive."""
+        with self._plan_stream as stream:
+            stream.begin_capture()
+            try:
+                launch()
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    stream.end_capture()
+                raise
+            return stream.end_capture()
+
+    def milliseconds(self, launch: Callable[[], None]) -> float:
+        """The card's time for what `launch` queues: the best of a few tries, after one to warm up."""
+        cuda, times = self.cupy.cuda, []
+        start, end = cuda.Event(), cuda.Event()
+        for _ in range(4):
+            start.record()
+            launch()
+            end.record()
+            end.synchronize()
+            times.append(cuda.get_elapsed_time(start, end))
+        return float(min(times[1:]))

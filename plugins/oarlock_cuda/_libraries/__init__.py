@@ -1,0 +1,1 @@
+"""Thin bindings of the NVIDIA libraries that CuPy lacks, or refuses to call during a capture."""

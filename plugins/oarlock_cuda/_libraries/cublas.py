@@ -1,0 +1,81 @@
+"""cuBLAS, with a handle and a workspace of our own, so that its calls can be captured."""
+
+from __future__ import annotations
+
+import os
+from ctypes import byref, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
+from typing import TYPE_CHECKING, Any
+
+from oarlock_cuda._libraries.loading import DATA_TYPES, Library
+
+if TYPE_CHECKING:
+    from oarlock_cuda._card import Card
+    from oarlock_cuda._planning.products import Gemm
+
+_MATRIX = [c_void_p, c_int, c_int]  # address, data type, leading dimension
+_STACK = [*_MATRIX, c_longlong]
+_START = [c_void_p, *[c_int] * 5, c_void_p]  # handle, two transpositions, m, n, k, alpha
+SIGNATURES: dict[str, Any] = {
+    "Create_v2": [c_void_p],
+    "SetStream_v2": [c_void_p, c_void_p],
+    "SetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
+    "GemmEx": [*_START, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int],
+    "GemmStridedBatchedEx": [*_START, *_STACK, *_STACK, c_void_p, *_STACK, c_int, c_int, c_int],
+}
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_DEFAULT_ALGORITHM = -1
+_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+_ONE_AND_ZERO = {
+    size: (byref(kind(1)), byref(kind(0))) for size, kind in ((2, c_float), (4, c_float), (8, c_double))
+}
+
+
+def compute_type(dtype: Any) -> int:
+    if dtype.itemsize == 4 and os.environ.get("OARLOCK_TF32") != "0":
+        return _COMPUTE_TF32
+    return _COMPUTE_64F if dtype.itemsize == 8 else _COMPUTE_32F
+
+
+class Cublas:
+    """To be called under the card's lock."""
+
+    def __init__(self, card: Card) -> None:
+        self._card, self._library = card, Library("cublas", SIGNATURES, "GetStatusName")
+        self._handle = c_void_p()
+        self._stream: int | None = None
+        self._workspace = card.cupy.empty(_WORKSPACE_BYTES, "uint8")
+        self._library.call("Create_v2", byref(self._handle))
+
+    def multiply(self, gemm: Gemm, compute: int, left: int, right: int, result: int) -> None:
+        """Queue a product. cuBLAS counts by columns, so it is asked for `resultᵀ = rightᵀ @ leftᵀ`."""
+        call, handle, stream = self._library.call, self._handle, self._card.cupy.cuda.get_current_stream().ptr
+        if stream != self._stream:
+            call("SetStream_v2", handle, stream)  # which also forgets the workspace
+            call("SetWorkspace_v2", handle, self._workspace.data.ptr, _WORKSPACE_BYTES)
+            self._stream = stream
+        kind, (one, zero) = DATA_TYPES[gemm.dtype.name], _ONE_AND_ZERO[gemm.dtype.itemsize]
+        start = (
+            handle,
+            gemm.right.by_columns,
+            gemm.left.by_columns,
+            gemm.columns,
+            gemm.rows,
+            gemm.inner,
+            one,
+        )
+        a = (right + gemm.right.offset * gemm.dtype.itemsize, kind, gemm.right.leading)
+        b = (left + gemm.left.offset * gemm.dtype.itemsize, kind, gemm.left.leading)
+        c = (result, kind, gemm.columns)
+        if gemm.batch == 1:
+            call("GemmEx", *start, *a, *b, zero, *c, compute, _DEFAULT_ALGORITHM)
+        else:
+            stacks = (
+                *a,
+                gemm.right.batch_stride,
+                *b,
+                gemm.left.batch_stride,
+                zero,
+                *c,
+                gemm.rows * gemm.columns,
+            )
+            call("GemmStridedBatchedEx", *start, *stacks, gemm.batch, compute, _DEFAULT_ALGORITHM)

@@ -1,0 +1,1 @@
+"""From groups of nodes to CUDA C. Nothing here needs a GPU."""

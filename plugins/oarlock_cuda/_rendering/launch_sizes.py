@@ -1,0 +1,68 @@
+"""How many blocks a kernel is launched with, and how their threads divide the work."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from oarlock.extension import resolve
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from oarlock.extension import Size
+
+THREADS = 256  # in a block
+UNROLLED = 4  # elements for each thread of a loop, so that enough loads are in flight
+_WARP = 32
+_BUSY = 1 << 17  # about how many threads fill a large card
+TICKETS = _BUSY // THREADS  # a reduction is split only if it has fewer blocks than this
+
+
+class Loop(NamedTuple):
+    """`count` elements. `marks` are 8-byte words of temporary memory."""
+
+    elements: Size
+    marks: Size = 0
+
+
+class Teams(NamedTuple):
+    """`kept` results of `reduced` elements each, which are neighbours in memory if `is_inner`."""
+
+    kept: Size
+    reduced: Size
+    is_inner: bool
+    split_totals: (
+        int  # how many totals a block leaves if the teams are split over blocks; 0 if they cannot be
+    )
+
+
+Domain: TypeAlias = Loop | Teams
+
+
+class LaunchSizes(NamedTuple):
+    grid: tuple[int, int]
+    arguments: tuple[int, ...] = ()
+    temporary_bytes: int = 0
+
+
+def divided_up(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def _power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def launch_sizes(domain: Domain, sizes: Mapping[str, int]) -> LaunchSizes:
+    if isinstance(domain, Loop):
+        elements, marks = resolve((domain.elements, domain.marks), sizes)
+        return LaunchSizes((divided_up(elements, THREADS * UNROLLED), 1), (), 8 * marks)
+    kept, reduced = resolve((domain.kept, domain.reduced), sizes)
+    # A warp must read neighbouring elements: those of one team, or those of neighbouring teams.
+    lanes = min(_power_of_two_from(reduced), _WARP) if domain.is_inner else 1
+    most = THREADS if domain.is_inner else THREADS // min(_power_of_two_from(kept), _WARP)
+    while lanes < most and lanes * 4 < reduced and lanes * kept < _BUSY:
+        lanes *= 2
+    blocks = divided_up(kept * lanes, THREADS)
+    parts = max(min(TICKETS // max(blocks, 1), reduced // (lanes * 16)), 1) if domain.split_totals else 1
+    return LaunchSizes((blocks, parts), (lanes,), 8 * domain.split_totals * kept * parts * (parts > 1))

@@ -1,0 +1,99 @@
+"""Kernels that write at given positions."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from oarlock_cuda._planning.access import Access, element_count, packed_strides
+from oarlock_cuda._rendering.launch_sizes import Loop
+from oarlock_cuda._rendering.lookups import indexed, indexed_offset
+from oarlock_cuda._rendering.loops import each_element, stop_after_a_fault
+from oarlock_cuda._rendering.source import Source, stored_type
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from oarlock.extension import Node, Shape
+    from oarlock_cuda._rendering.source import Context, Kernel, Position
+
+SCATTERS = frozenset({"assign_rows", "scatter", "scatter_add"})
+
+
+def scatter_kernels(node: Node, context: Context) -> tuple[Kernel, ...]:
+    """Of several updates for one position the last must stay, so their numbers first compete for a mark."""
+    scatter = _Scatter(node, context)
+    start = () if node.assigned else (scatter.copy(),)
+    if node.op.name == "scatter_add":
+        return (*start, scatter.write())
+    return (
+        *start,
+        scatter.mark("{mark} = 0"),
+        scatter.mark("atomicMax(&{mark}, (uint64)i)"),
+        scatter.write(),
+    )
+
+
+def _common_shape(first: Shape, second: Shape) -> Shape:
+    """Unlike `broadcast_shapes`, this takes for granted that free sizes agree, as the plan has checked."""
+    first, second = (
+        (1,) * (len(other) - len(one)) + one for one, other in ((first, second), (second, first))
+    )
+    return tuple(other if one == 1 else one for one, other in zip(first, second, strict=True))
+
+
+class _Scatter:
+    def __init__(self, node: Node, context: Context) -> None:
+        self._node, self._context = node, context
+        self._x, self._updates, *self._indices = node.inputs
+        self._target, self._axis = node.assigned or node.outputs[0], node.attributes.get("axis", 0)
+        shape, stop = self._target.spec.shape, self._axis + len(self._indices)
+        self._before, self._addressed, self._after = (
+            shape[: self._axis],
+            shape[self._axis : stop],
+            shape[stop:],
+        )
+        self._mentions = functools.reduce(_common_shape, (index.spec.shape for index in self._indices))
+
+    def copy(self) -> Kernel:
+        source, shape = Source(self._context), self._target.spec.shape
+        with each_element(source, shape) as at:
+            source.store(self._target, "i", at.load(self._x))
+        return source.finish(Loop(element_count(shape)))
+
+    def _mark_of(self, at: Position, positions: Sequence[str]) -> str:
+        pairs = zip(positions, packed_strides(self._addressed), strict=True)
+        offset = " + ".join(f"{one} * {at.source.size(stride)}" for one, stride in pairs)
+        return f"{at.source.pointer('temporary', 'uint64', writes=True)}[{offset}]"
+
+    def mark(self, statement: str) -> Kernel:
+        source = Source(self._context)
+        with each_element(source, self._mentions) as at:
+            positions, is_inside = indexed(self._node, at, self._indices, 0)
+            source.line(f"if ({is_inside}) {statement.format(mark=self._mark_of(at, positions))};")
+        return source.finish(Loop(element_count(self._mentions), element_count(self._addressed)))
+
+    def write(self) -> Kernel:
+        source, shape = Source(self._context), (*self._before, *self._mentions, *self._after)
+        if self._node.assigned:
+            stop_after_a_fault(source)
+        with each_element(source, shape) as at:
+            positions, is_inside = indexed(self._node, at, self._indices, len(self._after))
+            offset = indexed_offset(at, Access.whole(self._target).strides, self._axis, positions)
+            update = at.load(self._updates)
+            if self._node.op.name == "scatter_add":
+                c_type = stored_type(self._target.spec.dtype)
+                pointer, added = (
+                    source.pointer(self._target, c_type, writes=True),
+                    c_type.replace("int64", "uint64"),
+                )
+                source.line(
+                    f"if ({is_inside}) atomicAdd(({added}*){pointer} + ({offset}), ({added}){update});"
+                )
+            else:
+                number = at.offset(
+                    [*[0] * len(self._before), *packed_strides(self._mentions), *[0] * len(self._after)]
+                )
+                with source.block(f"if ({is_inside} && {self._mark_of(at, positions)} == {number})"):
+                    source.store(self._target, offset, update)
+        return source.finish(Loop(element_count(shape)))

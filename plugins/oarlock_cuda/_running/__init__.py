@@ -1,0 +1,1 @@
+"""From steps to work on a card: memory, launches and graphs."""

@@ -1,0 +1,142 @@
+"""Queues a segment's launches: one by one at first, and as a graph once their addresses recur."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from oarlock.extension import next_seed
+from oarlock_cuda._rendering.fixed import COPIES_AT_ONCE, seed_words, staging_code, strided_grid
+from oarlock_cuda._rendering.launch_sizes import THREADS
+from oarlock_cuda._running.launches import byte_count
+from oarlock_cuda._running.memory import is_worth_a_graph, lay_out
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Mapping, Sequence
+
+    from oarlock.extension import Value
+    from oarlock_cuda._card import Card
+    from oarlock_cuda._fallback import Fallback
+    from oarlock_cuda._planning.steps import Schedule, Step
+    from oarlock_cuda._rendering.source import Buffer
+    from oarlock_cuda._running.launches import Launch
+    from oarlock_hookspecs import Array
+
+_GRAPHS_KEPT = 8
+_Copy = tuple["Value", int, int]  # a staged value, its offset in the arena, and its bytes
+
+
+class _Staging:
+    """Copies values between the arena and where they lie, in as few launches as may be."""
+
+    def __init__(self, card: Card, copies: Sequence[_Copy], inwards: bool, starts_header: bool) -> None:
+        self._inwards, self._batches, most = inwards, [], COPIES_AT_ONCE[-1]
+        for start in range(0, max(len(copies), starts_header), most):
+            batch = copies[start : start + most]
+            room = next(count for count in COPIES_AT_ONCE if count >= len(batch))
+            grid = strided_grid(max((size for _, _, size in batch), default=0) // 64), max(len(batch), 1)
+            (kernel,) = card.kernels([staging_code(room)])
+            self._batches.append((kernel, grid, batch, (0, 0, 0) * (room - len(batch))))
+
+    def queue(self, header: tuple[int, int, int], arena: int, addresses: Mapping[Value, int]) -> None:
+        for kernel, grid, batch, unused in self._batches:
+            arguments = list(header)
+            for value, offset, size in batch:
+                own = addresses[value]
+                arguments += (arena + offset, own, size) if self._inwards else (own, arena + offset, size)
+            kernel(grid, (THREADS,), (*arguments, *unused))
+
+
+def _without_dead_steps(
+    schedule: Schedule, launches: Mapping[Step, list[Launch]]
+) -> dict[Step, list[Launch]]:
+    """A sparse product leaves the cast of its weight without a reader."""
+    needed: set[Buffer] = {access.buffer for access in schedule.outputs}
+    kept = {}
+    for step in reversed(schedule.steps):
+        is_cast = [node.op.name for node in step.group.nodes] == ["cast"]
+        kept[step] = [] if is_cast and needed.isdisjoint(step.group.outputs) else launches[step]
+        needed.update(buffer for launch in kept[step] for buffer in launch.buffers)
+    return dict(reversed(kept.items()))
+
+
+class Frame:
+    """For one set of sizes, one choice of products, and one set of restless variables."""
+
+    def __init__(
+        self,
+        card: Card,
+        schedule: Schedule,
+        sizes: Mapping[str, int],
+        launches: Mapping[Step, list[Launch]],
+        restless: Collection[Value],
+        graphs: Fallback,
+    ) -> None:
+        self._card, self._graph_fallback, self._draws = card, graphs, len(schedule.context.draws)
+        self._steps = list(_without_dead_steps(schedule, launches).values())
+        flat = [launch for step in self._steps for launch in step]
+        used = dict.fromkeys(buffer for launch in flat for buffer in launch.buffers)
+        results = dict.fromkeys(access.buffer for access in schedule.outputs)
+        internal = {v: byte_count(v, sizes) for v in schedule.spans if v in used and v not in results}
+        moving = {
+            v: byte_count(v, sizes) for v in (*schedule.segment.inputs, *results, *restless) if v in used
+        }
+        temporary = max((launch.temporary_bytes for launch in flat), default=0)
+        self._offsets, staged, self._bytes = lay_out(schedule.spans, internal, moving, temporary, len(flat))
+
+        copies = [(value, self._offsets[value], moving[value]) for value in staged]
+        self._has_header = "header" in used or bool(schedule.context.checks)
+        self._inwards = _Staging(
+            card, [one for one in copies if one[0] not in results], True, self._has_header
+        )
+        written = {*results, *schedule.assigned}
+        self._outwards = _Staging(card, [one for one in copies if one[0] in written], False, False)
+        self._tickets = card.tickets.data.ptr
+        self._in_place = [one for one in used if not isinstance(one, str) and one not in self._offsets]
+        self._replays = is_worth_a_graph(len(flat))
+        self._graphs: dict[tuple[int, ...], Any] = {}  # `None` for addresses that have come only once
+
+    def run(
+        self, addresses: Mapping[Value, int], user: object, after_step: Callable[[], None] | None
+    ) -> Array:
+        """Returns the arena, which starts with the run's header."""
+        arena = self._card.arena(self._bytes, user)
+        start = arena.data.ptr
+        seed = seed_words(next_seed(self._draws)) if self._draws else (0, 0)
+        self._inwards.queue((start if self._has_header else 0, *seed), start, addresses)
+        graph = self._graph(start, addresses) if self._replays and after_step is None else None
+        if graph is None:
+            self._queue(start, addresses, after_step)
+        else:
+            graph.launch()
+        self._outwards.queue((0, 0, 0), start, addresses)
+        return arena
+
+    def _graph(self, arena: int, addresses: Mapping[Value, int]) -> Any:
+        """A graph is only ever launched when all that it addresses is where it was, and so is alive."""
+        key = (arena, *map(addresses.__getitem__, self._in_place))
+        graph = self._graphs.get(key)
+        if graph is not None or self._graph_fallback.is_taken:
+            return graph
+        if key in self._graphs:
+            try:
+                graph = self._card.capture(lambda: self._queue(arena, addresses, None))
+            except Exception as error:
+                self._graph_fallback.take(error)
+        self._graphs[key] = graph
+        if len(self._graphs) > _GRAPHS_KEPT:
+            waiting = (one for one, kept in self._graphs.items() if kept is None and one != key)
+            del self._graphs[next(waiting, next(iter(self._graphs)))]
+        return graph
+
+    def _queue(
+        self, arena: int, addresses: Mapping[Value, int], after_step: Callable[[], None] | None
+    ) -> None:
+        found: dict[Buffer, int] = {buffer: arena + offset for buffer, offset in self._offsets.items()}
+        found |= {value: addresses[value] for value in self._in_place}
+        found["tickets"] = self._tickets
+        for step in self._steps:
+            for queue, buffers, _ in step:
+                queue(*map(found.__getitem__, buffers))
+            if after_step is not None:
+                self._card.synchronize()
+                after_step()

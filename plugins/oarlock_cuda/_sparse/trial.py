@@ -1,0 +1,82 @@
+"""A sparse product's trial, on the real weight and made-up inputs: is it right, and is it faster?"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from oarlock_cuda._backend import backend_for
+from oarlock_cuda._fallback import CheckFailed, require_close
+from oarlock_cuda._libraries.cublas import compute_type
+from oarlock_cuda._sparse.product import SparseProduct
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from oarlock_cuda._compiler import CudaCompiler
+    from oarlock_cuda._libraries.cusparselt import CusparseLt
+    from oarlock_cuda._planning.products import Gemm
+    from oarlock_hookspecs import Array
+
+_MARGIN = 0.95  # a closer race could go either way the next time
+_REPEATS = 5
+_ROWS_CHECKED = 64
+
+
+class Trial:
+    def __init__(
+        self, compiler: CudaCompiler, gemm: Gemm, weight: Array, axis: int, compressed: Array
+    ) -> None:
+        self._compiler, self._card, self._backend = compiler, compiler.card, backend_for(compiler.card)
+        self._gemm, self._weight, self._axis, self._compressed = gemm, weight, axis, compressed
+        left, draw = gemm.left, self._backend.kernels["uniform"]
+        lines, length = (gemm.inner, gemm.rows) if left.by_columns else (gemm.rows, gemm.inner)
+        # Small, so that no sum overflows in float16.
+        self._memory = draw(
+            shape=(left.offset + lines * left.leading,), dtype=gemm.dtype, seed=0, low=-0.1, high=0.1
+        )
+        x = self._memory[left.offset :].reshape(lines, left.leading)[:, :length]
+        self._x = x.T if left.by_columns else x
+        self._result = self._card.cupy.empty((gemm.rows, gemm.columns), gemm.dtype)
+
+    def _sparse(self, product: SparseProduct, compressed: Array, search: bool = False) -> Callable[[], None]:
+        temporary = self._card.cupy.empty(product.temporary_bytes, "uint8")
+        operands = compressed, self._gemm.left.offset, self._memory.data.ptr, self._result.data.ptr
+        return lambda: product.queue(*operands, temporary.data.ptr, search)
+
+    def checked_product(self, binding: CusparseLt) -> SparseProduct:
+        """With the kernel that the library's search finds or, if that needs another layout, its default."""
+        product = SparseProduct(self._card, binding, self._gemm)
+        self._sparse(product, self._compressed.copy(), search=True)()  # a search may reorder the weight
+        try:
+            self._check(product)
+        except CheckFailed:
+            self._check(product := SparseProduct(self._card, binding, self._gemm))
+        return product
+
+    def _check(self, product: SparseProduct) -> None:
+        self._result.view("int16").fill(-1)  # NaN
+        self._sparse(product, self._compressed)()
+        rows, gemm = slice(None, None, -1 - self._gemm.rows // _ROWS_CHECKED), self._gemm
+        expected = self._backend.kernels["matmul"](self._x[rows], self._weight, transpose_y=bool(self._axis))
+        what = f"cuSPARSELt's {gemm.dtype} product of {gemm.rows} × {gemm.inner} × {gemm.columns}"
+        require_close(self._backend.to_numpy(self._result[rows]), self._backend.to_numpy(expected), what)
+
+    def is_faster(self, product: SparseProduct, replays: bool) -> bool:
+        """Timed as it will run: in a graph, or launched from Python."""
+        addresses = self._memory.data.ptr, self._weight.data.ptr, self._result.data.ptr
+        dense = functools.partial(
+            self._compiler.cublas.multiply, self._gemm, compute_type(self._gemm.dtype), *addresses
+        )
+        sparse = self._sparse(product, self._compressed)
+        return self._time(sparse, replays) < _MARGIN * self._time(dense, replays)
+
+    def _time(self, queue: Callable[[], None], replays: bool) -> float:
+        def repeated() -> None:
+            for _ in range(_REPEATS):
+                queue()
+
+        queue()  # whatever a library sets up on its first call must not be captured
+        if replays and not self._compiler.graphs.is_taken:
+            return self._card.milliseconds(self._card.capture(repeated).launch)
+        return self._card.milliseconds(repeated)

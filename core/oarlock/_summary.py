@@ -44,6 +44,8 @@ def summary(net: Layer, input_size: Any = None, dtypes: Any = None, input: Any =
         for layer in net.sublayers(include_self=True):
             stack.callback(setattr, layer, "training", layer.training)
             stack.enter_context(layer.register_forward_post_hook(note))
+        if parameters := net.parameters():
+            stack.enter_context(oarlock.device.device_guard(parameters[0].place))
         net.eval()
         given = _inputs(input_size, dtypes) if input is None else input
         if isinstance(given, dict):
@@ -51,7 +53,6 @@ def summary(net: Layer, input_size: Any = None, dtypes: Any = None, input: Any =
         else:
             net(*(given if isinstance(given, list | tuple) else [given]))
 
-    parameters = net.parameters()
     totals = {
         "total_params": _count(parameters),
         "trainable_params": _count(p for p in parameters if p.trainable),

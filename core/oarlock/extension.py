@@ -8,6 +8,7 @@ from oarlock._kernel.checkpoints.restoring import checked_entry, plugin_state, p
 from oarlock._kernel.dims import Dim, Size, larger, smaller
 from oarlock._kernel.dispatch import converting_inputs
 from oarlock._kernel.dtypes import DTypeLike, is_float
+from oarlock._kernel.exchange import move_in_place
 from oarlock._kernel.files import file_path, write_atomically
 from oarlock._kernel.introspection import is_symbolic, program_of, storage_of, tensor_of
 from oarlock._kernel.jit.saving import fire_save_pre_hooks, translate
@@ -105,6 +106,7 @@ __all__ = [
     "list_plugins",
     "merge_runs",
     "model_format_for",
+    "move_in_place",
     "named",
     "next_seed",
     "notify",

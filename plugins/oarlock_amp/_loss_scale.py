@@ -8,7 +8,7 @@ import attrs
 
 import oarlock
 from oarlock import Tensor, where
-from oarlock.extension import create_state, is_row_sparse
+from oarlock.extension import create_state, is_row_sparse, is_symbolic, move_in_place
 from oarlock.utils import unique_name
 
 if TYPE_CHECKING:
@@ -49,6 +49,9 @@ class LossScale:
         return {"loss_scaling": self.value, "num_good_steps": self.good, "num_bad_steps": self.bad}
 
     def scaled(self, loss: Tensor) -> Tensor:
+        if not is_symbolic(self.value) and self.value.place != loss.place:
+            for variable in self.variables().values():
+                move_in_place(variable, loss.place)
         # A copy, since the scale may change before this product's gradient needs it.
         return (loss.astype("float32") if loss.dtype.itemsize == 2 else loss) * self.value.clone()
 
@@ -63,7 +66,7 @@ class LossScale:
         ]
         # Times zero, a finite number is 0 and any other is NaN.
         zeros = [((one.values() if is_row_sparse(one) else one) * 0).sum() for one in results]
-        return results, oarlock.add_n([oarlock.zeros([], "float32"), *zeros]) == 0
+        return results, oarlock.add_n([oarlock.zeros_like(inverse), *zeros]) == 0
 
     def update(self, finite: Tensor) -> None:
         schedule, scale = self.schedule, self.value

@@ -14,6 +14,7 @@ from oarlock.extension import (
     depends_on,
     eager_mode,
     is_tracing,
+    move_in_place,
     on_every_call,
     only_if,
     recording_role,
@@ -113,6 +114,7 @@ class GradScaler:
             if id(optimizer) not in self._finite:
                 with eager_mode():
                     self._finite[id(optimizer)] = oarlock.full([], True)
+            move_in_place(self._finite[id(optimizer)], finite.place)
             oarlock.assign(finite, self._finite[id(optimizer)])
         self._advance({**self._current(), id(optimizer): "unscaled"})
         for (parameter, _), grad in zip(pairs, grads, strict=True):

@@ -44,9 +44,11 @@ def store(parameter: Tensor, values: NDArray[Any], kind: Kind = "mask") -> None:
         if (existing := stored(parameter, kind)) is not None:
             existing.set_value(values)
         elif is_symbolic(parameter):
-            global_scope().set_var(state_name(parameter, kind), oarlock.to_tensor(values))
+            global_scope().set_var(
+                state_name(parameter, kind), oarlock.to_tensor(values, place=parameter.place)
+            )
         else:
-            parameter.annotations[f"asp.{kind}"] = tensor = oarlock.to_tensor(values)
+            parameter.annotations[f"asp.{kind}"] = tensor = oarlock.to_tensor(values, place=parameter.place)
             tensor.name = state_name(parameter, kind)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import oarlock
 from oarlock.extension import is_float, storage_of
 from oarlock.static import Program
 from oarlock_asp._algorithms import ALGORITHMS
@@ -79,7 +80,8 @@ def prune_model(
 
     # Every mask is found before any weight changes, so that an error leaves the model as it was.
     request = Request(kept, int(m), mask_algo, calibration, mask_input, bool(permute), input_spec)
-    planned = plan_pruning(model, [weight for weight in weights if _is_prunable(weight)], request)
+    with oarlock.device.device_guard(weights[0].parameter.place if weights else oarlock.get_device()):
+        planned = plan_pruning(model, [weight for weight in weights if _is_prunable(weight)], request)
     if not planned:
         warnings.warn("prune_model found no weight to prune, so the model is unchanged", stacklevel=2)
     if with_mask and isinstance(model, Program):

@@ -5,10 +5,17 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from oarlock_hookspecs import Array, Kernel
+
+
+def _is_outside(index: Array, lowest: int, size: int) -> bool:
+    index = index.astype("int64", copy=False)
+    return bool(((index < lowest) | (index >= size)).any())
 
 
 def _checked(
@@ -17,6 +24,8 @@ def _checked(
     """The index for `x`, once every position is known to be in range. Not all array modules check."""
     for number, (index, size) in enumerate(zip(indices, x.shape[axis:], strict=False), axis):
         lowest = -size if wraps else 0
+        if not isinstance(index, np.ndarray | np.generic) and not _is_outside(index, lowest, size):
+            continue  # on a device, each number that is read is a wait
         for position in (int(index.min()), int(index.max())) if index.size else ():
             if problem and not lowest <= position < size:
                 raise ValueError(problem)

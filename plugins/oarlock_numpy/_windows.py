@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Sizes = tuple[int, ...]
 
 _UNFOLDED_AT_ONCE = 1 << 19  # elements; bounds memory, and keeps a piece in the cache until it is multiplied
+_UNFOLDED_ON_A_DEVICE = 1 << 27  # where each piece costs several launches
 
 
 def _positions(size: Sizes, window: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes) -> Sizes:
@@ -43,8 +44,9 @@ def _inside(size: Sizes, padding: Sizes) -> Any:
     return ..., slice(padding[0], padding[0] + size[0]), slice(padding[2], padding[2] + size[1])
 
 
-def _pieces(batch: int, elements_each: int) -> Iterator[slice]:
-    step = max(1, _UNFOLDED_AT_ONCE // max(1, elements_each))
+def _pieces(xp: Any, batch: int, elements_each: int) -> Iterator[slice]:
+    at_once = _UNFOLDED_AT_ONCE if xp.__name__ == "numpy" else _UNFOLDED_ON_A_DEVICE
+    step = max(1, at_once // max(1, elements_each))
     return (slice(start, start + step) for start in range(0, batch, step))
 
 
@@ -86,7 +88,7 @@ def window_kernels(xp: Any) -> dict[str, Kernel]:
         positions = _positions(x.shape[2:], window, **geometry)
         result = xp.empty((len(x), len(weight), *positions), x.dtype)
         matrices = weight.reshape(groups, len(weight) // groups, -1)
-        for piece in _pieces(len(x), x.shape[1] * math.prod(window + positions)):
+        for piece in _pieces(xp, len(x), x.shape[1] * math.prod(window + positions)):
             windows = unfold(x[piece], window=window, fill=0, **geometry)
             xp.matmul(matrices, _grouped(windows, groups), out=_grouped(result[piece], groups))
         return result
@@ -95,14 +97,14 @@ def window_kernels(xp: Any) -> dict[str, Kernel]:
         each = (weight.shape[1] * groups, *weight.shape[2:], *grad.shape[2:])
         result = xp.empty((len(grad), each[0], *size), grad.dtype)
         matrices = weight.reshape(groups, len(weight) // groups, -1).swapaxes(1, 2)
-        for piece in _pieces(len(grad), math.prod(each)):
+        for piece in _pieces(xp, len(grad), math.prod(each)):
             windows = matrices @ _grouped(grad[piece], groups)
             result[piece] = fold(windows.reshape(len(windows), *each), size=size, **geometry)
         return result
 
     def weight_grad(x: Array, grad: Array, *, window: Sizes, groups: int, **geometry: Sizes) -> Array:
         total = xp.zeros((grad.shape[1], x.shape[1] // groups, *window), x.dtype)
-        for piece in _pieces(len(x), x.shape[1] * math.prod(window + grad.shape[2:])):
+        for piece in _pieces(xp, len(x), x.shape[1] * math.prod(window + grad.shape[2:])):
             windows = _grouped(unfold(x[piece], window=window, fill=0, **geometry), groups)
             total += (_grouped(grad[piece], groups) @ windows.swapaxes(2, 3)).sum(0).reshape(total.shape)
         return total

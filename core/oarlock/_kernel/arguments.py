@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from oarlock._kernel import tensor as tensors
+from oarlock._kernel.state import current_device, overriding, process, thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def device_apart(arguments: Sequence[object]) -> str | None:
+    """Where the first argument, or its first item, is, if that is a tensor away from the current device."""
+    first = arguments[0] if arguments else None
+    first = first[0] if isinstance(first, list | tuple) and first else first
+    if isinstance(first, tensors.Tensor) and first._storage.value is None:
+        return None if first._storage.device == current_device() else first._storage.device
+    return None
+
+
 def named(function: Function) -> Function:
-    """Give `function` Paddle's `name=` keyword, which names its (first) result for printing and fetching."""
+    """Give `function` Paddle's `name=` keyword, which names its (first) result for printing and fetching.
+
+    The tensors that it makes for itself, such as a mask, are made beside its first argument.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any, name: str | None = None, **options: Any) -> Any:
+        if process.has_other_devices and (device := device_apart(arguments or [*options.values()])):
+            with overriding(thread, device=device):
+                return call(*arguments, name=name, **options)
         result = function(*arguments, **options)
         if name is None:
             return result

@@ -6,13 +6,14 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel import tensor as tensors
+from oarlock._kernel.arguments import device_apart
 from oarlock._kernel.autograd.graph import attach_gradient_node
 from oarlock._kernel.dims import Dim, Size, as_size
 from oarlock._kernel.large_ops import planned_kernel
 from oarlock._kernel.plugins.backends import mixed_devices, open_device
 from oarlock._kernel.randomness import next_seed
 from oarlock._kernel.shapes import Spec
-from oarlock._kernel.state import overriding, process, thread
+from oarlock._kernel.state import current_device, overriding, process, thread
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.storage import Storage
@@ -84,6 +85,9 @@ def converting_inputs(
 def decompose(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
     """Run a composite op as its parts."""
     assert op.decomposition is not None
+    if process.has_other_devices and (device := device_apart(inputs)):
+        with overriding(thread, device=device):
+            return decompose(op, inputs, attributes)
     result = op.decomposition(*inputs, **attributes)
     return [result] if isinstance(result, tensors.Tensor) else list(result)
 
@@ -100,7 +104,7 @@ def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) ->
         specs.append(storage.spec)
         arrays.append(storage.share() if "view" in traits else storage.array)
 
-    place = place or process.device
+    place = place or current_device()
     key: Hashable = (op, *specs, *attributes.items())
     try:
         call = process.tables["device", place].calls[key]

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from oarlock._kernel.autograd.graph import attach_gradient_node
+from oarlock._kernel.dtypes import DTypeLike, as_dtype
 from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import to_tensor
-from oarlock._kernel.state import thread
+from oarlock._kernel.plugins.backends import Place, device_name
+from oarlock._kernel.state import process, stamps, thread
+from oarlock._kernel.static.modes import eager_mode
 from oarlock._kernel.tensor import Tensor
 
 HOST = (1, 0)  # DLPack's device type and number for main memory
@@ -43,6 +46,17 @@ def moved(x: Tensor, device: str) -> Tensor:
     if thread.grad_enabled and not x.stop_gradient and x._storage.value is None:
         attach_gradient_node(_MOVE, {"source": x.place.device}, [x], [result])
     return result
+
+
+def move_in_place(tensor: Tensor, place: Place | str, dtype: DTypeLike | None = None) -> None:
+    """Put a parameter, or other lasting state, on a device or into a dtype. A Program's variable stays."""
+    old = tensor._storage
+    wanted = (device_name(place), tensor.dtype if dtype is None else as_dtype(dtype))
+    if old.value is None and wanted != (old.device, old.spec.dtype):
+        with eager_mode():
+            tensor._storage = to_tensor(tensor.numpy(), wanted[1], place)._storage
+            tensor._storage.pattern, tensor.grad, old.is_abandoned = old.pattern, None, True
+        process.layer_stamp = next(stamps)
 
 
 def call_numpy(x: Tensor, function: Any, types: object, arguments: Any, options: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook
 from oarlock._kernel.checkpoints.restoring import restore_layer
 from oarlock._kernel.dtypes import DTypeLike, as_dtype, is_float
-from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.exchange import move_in_place
 from oarlock._kernel.state import process, stamps, thread
 from oarlock._kernel.tensor import Parameter, Tensor
 from oarlock._kernel.variables import ParamAttr, create_parameter
@@ -208,16 +208,15 @@ class Layer:
     def to(
         self, device: Place | str | None = None, dtype: DTypeLike | None = None, blocking: bool | None = None
     ) -> Self:
-        """Move the parameters and buffers, or convert the floating-point ones, before training starts."""
+        """Move the parameters and buffers, or convert the floating-point ones."""
         require_choice("blocking", blocking, None, True)
         for tensor in [*self.parameters(), *self.buffers()]:
-            old = tensor._storage
-            if old.value is not None:
+            if tensor._storage.value is not None:
                 raise RuntimeError(f"{tensor.name} belongs to a Program; create it with the dtype it needs")
-            wanted = dtype if dtype is not None and is_float(tensor.dtype) else tensor.dtype
-            new = to_tensor(tensor.numpy(), wanted, device or tensor.place)._storage
-            if (new.spec, new.device) != (old.spec, old.device):
-                tensor._storage, new.pattern, tensor.grad = new, old.pattern, None
+            move_in_place(tensor, device or tensor.place, dtype if is_float(tensor.dtype) else None)
+            for kept in tensor.annotations.values():  # such as a mask
+                if isinstance(kept, Tensor):
+                    move_in_place(kept, tensor.place)
         for layer in self.sublayers(include_self=True):
             layer._dtype = layer._dtype if dtype is None else as_dtype(dtype)
         return self

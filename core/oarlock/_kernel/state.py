@@ -44,6 +44,7 @@ class Process:
         self.programs: tuple[Program, Program] | None = None
         self.scope: Scope | None = None
         self.device = "cpu"
+        self.has_other_devices = False  # until one is opened, nothing need ask where a tensor is
         self.default_dtype = "float32"
         self.initializers: tuple[Any, Any] = (None, None)  # for weights and biases
         self.seed = int.from_bytes(os.urandom(8))
@@ -65,6 +66,7 @@ class Thread(threading.local):
     trace: Trace | None = None  # set while `jit` records a function
     converter: Callable[[Op, Sequence[Tensor]], Sequence[Tensor]] | None = None  # see `converting_inputs`
     condition: Tensor | None = None  # see `only_if`
+    device: str | None = None  # see `device_guard`; None follows `Process.device`
     scope: Scope | None = None
     backward_depth: int = 0
     updated_leaves: dict[int, Tensor] | None = None
@@ -79,6 +81,11 @@ process = Process()
 thread = Thread()
 lock = threading.RLock()
 """Guards the rare changes to `process`: first uses, generated names, draws and hook lists."""
+
+
+def current_device() -> str:
+    """Where new tensors are made."""
+    return thread.device or process.device
 
 
 class overriding:

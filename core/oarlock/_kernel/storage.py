@@ -25,6 +25,7 @@ class Storage:
 
     version = 0
     exclusive = False
+    is_abandoned = False  # its tensor has moved to another cell, which traces must notice
     pattern: NMPattern | None = None  # what pruning promised of the values
     value: Value | None = None
     program: Program | None = None

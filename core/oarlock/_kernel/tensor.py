@@ -238,7 +238,7 @@ class ScopeTensor(Tensor):
     """A scope's variable, which also has the setter that Paddle gives those."""
 
     def set(self, array: object, place: Place | str | None = None) -> None:
-        if place is not None and device_name(place) != self.place.device:
+        if place is not None and device_name(place) not in (self.place.device, "cpu"):
             raise ValueError(f"{self.name} is on {self._storage.device}, and cannot be set on {place}")
         self.set_value(array)
 

@@ -14,7 +14,7 @@ from oarlock._kernel.ops.creation import full
 from oarlock._kernel.ops.inplace import ASSIGN
 from oarlock._kernel.ops.random import uniform
 from oarlock._kernel.shapes import Spec, as_shape
-from oarlock._kernel.state import overriding, process, thread
+from oarlock._kernel.state import current_device, overriding, process, thread
 from oarlock._kernel.static.modes import eager_mode, recording_program, startup_program_in_use
 from oarlock._kernel.static.program import Value, user_line
 from oarlock._kernel.storage import Storage
@@ -143,7 +143,7 @@ def _new_storage(name: str, spec: Spec, initializer: Initializer, fill_value: fl
     if startup_program_in_use() is None:
         with eager_mode(), overriding(thread, converter=None):
             return _first_values(name, spec, initializer)._snapshot()._storage
-    storage = Storage(spec, None, process.device)
+    storage = Storage(spec, None, current_device())
     storage.value = Value(name, spec, "state", user_line(), fill_value)
     return storage
 

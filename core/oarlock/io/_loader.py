@@ -58,6 +58,8 @@ def default_collate_fn(batch: Sequence[Any]) -> Any:
 def _as_tensors(item: Any, place: Any) -> Any:
     if isinstance(item, np.ndarray) and item.dtype.kind not in "OSU":
         return oarlock.to_tensor(item, place=place)
+    if isinstance(item, oarlock.Tensor):
+        return item.to(place or oarlock.get_device())
     if isinstance(item, Mapping):
         return {key: _as_tensors(part, place) for key, part in item.items()}
     return [_as_tensors(part, place) for part in item] if isinstance(item, list | tuple) else item

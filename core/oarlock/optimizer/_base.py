@@ -20,10 +20,12 @@ from oarlock.extension import (
     is_symbolic,
     is_tracing,
     keep_with_program,
+    move_in_place,
     notify,
     on_every_call,
     program_of,
     recording_role,
+    storage_of,
 )
 from oarlock.optimizer import _checkpoint
 from oarlock.optimizer._groups import Options, as_parameters, checked_options, read_groups
@@ -120,7 +122,7 @@ class Optimizer(abc.ABC):
         """The rate of this step's update of `parameter`. As a tensor, it stays current in a plan too."""
         options = self.options_for(parameter, self._groups.get(parameter, self._defaults))
         dtype = oarlock.float32 if parameter.dtype.itemsize == 2 else parameter.dtype
-        rate, factor = self._rate.tensor(dtype), options["learning_rate"]
+        rate, factor = self._rate.tensor(dtype, parameter.place), options["learning_rate"]
         return rate if factor == 1 else rate * factor
 
     def set_lr(self, value: float) -> None:
@@ -234,6 +236,14 @@ class Optimizer(abc.ABC):
 
     def apply_gradients(self, params_grads: Sequence[tuple[Tensor, Tensor]]) -> None:
         """The second half of `minimize`: clip these gradients, and update their parameters."""
+        if (
+            params_grads
+            and not is_symbolic(first := params_grads[0][0])
+            and storage_of(first).device != oarlock.get_device()
+        ):
+            with oarlock.device.device_guard(first.place):
+                Optimizer.apply_gradients(self, params_grads)
+            return
         depends_on(lambda: (*self.annotations, self._rate.scheduler, *map(_settings, self._groups)))
         keep_with_program(self._rate)
         by_group: dict[int, tuple[Options, Pairs]] = {}
@@ -317,6 +327,8 @@ class Optimizer(abc.ABC):
                 )
                 for name, slot in slots.items()
             }
+        for slot in self._state[parameter].values():
+            move_in_place(slot, parameter.place)  # it may have moved, or not be on the current device
         return self._state[parameter]
 
     def _saved_slots(self, parameter: Tensor, even_if_frozen: bool) -> Mapping[str, Tensor]:

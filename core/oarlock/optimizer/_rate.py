@@ -58,13 +58,13 @@ class LearningRate:
             for tensor in self._tensors.values():
                 tensor.set_value(self.value)
 
-    def tensor(self, dtype: Any) -> Tensor:
+    def tensor(self, dtype: Any, place: oarlock.device.Place) -> Tensor:
         depends_on(None, self.scheduler or self)
-        if dtype not in self._tensors:
-            with eager_mode():
-                self._tensors[dtype] = oarlock.full([], self.value, dtype)
-            self._tensors[dtype].name = unique_name.generate("learning_rate")
-        return self._tensors[dtype]
+        if (key := (dtype, place)) not in self._tensors:
+            with eager_mode(), oarlock.device.device_guard(place):
+                self._tensors[key] = oarlock.full([], self.value, dtype)
+            self._tensors[key].name = unique_name.generate("learning_rate")
+        return self._tensors[key]
 
     def state(self) -> dict[str, Any]:
         """A rate that was only ever given to the constructor is a setting, and not state."""

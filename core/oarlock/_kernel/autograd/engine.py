@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from typing import TYPE_CHECKING, Any, Self
 
-from oarlock._kernel.arguments import require_choice
+from oarlock._kernel.arguments import device_apart, require_choice
 from oarlock._kernel.autograd.events import backward_in_progress, end_backward, run_gradient_hooks
 from oarlock._kernel.autograd.graph import Edge, GradientContext, edge_to
 from oarlock._kernel.autograd.row_sparse import is_row_sparse
@@ -14,7 +14,7 @@ from oarlock._kernel.dtypes import is_float
 from oarlock._kernel.ops.creation import full_on
 from oarlock._kernel.plugins.manager import implementations
 from oarlock._kernel.shapes import same_spec
-from oarlock._kernel.state import overriding, thread
+from oarlock._kernel.state import overriding, process, thread
 from oarlock._kernel.static.modes import recording_program
 
 if TYPE_CHECKING:
@@ -188,7 +188,14 @@ class Walk(backward_in_progress):
                 edge_to(root), full_on(root._storage.device, root.spec, 1) if seed is None else seed.clone()
             )
         while self.waiting:
-            self._visit(heapq.heappop(self.waiting)[1])
+            node = heapq.heappop(self.waiting)[1]
+            if process.has_other_devices and (
+                device := device_apart([one for one in self.sums[node] if one is not None])
+            ):
+                with overriding(thread, device=device):
+                    self._visit(node)
+            else:
+                self._visit(node)
 
     def _send(self, edge: Edge | None, grad: Tensor | None) -> None:
         if edge is None or grad is None or (self.cut and _key(edge) in self.cut):

@@ -17,7 +17,7 @@ from oarlock._kernel.checkpoints.paddle_pickle import read_paddle_file
 from oarlock._kernel.dtypes import is_real
 from oarlock._kernel.files import file_content, file_path, read_file, write_file
 from oarlock._kernel.ops.creation import storage_from_numpy
-from oarlock._kernel.state import process
+from oarlock._kernel.state import current_device
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.tensor import Tensor
 
@@ -111,7 +111,7 @@ def _load(path: Path, label: str, return_numpy: bool) -> Any:
         if return_numpy:
             return array
         with contextlib.suppress(TypeError):  # a dtype that tensors lack stays an array
-            tensor = Tensor._wrap(storage_from_numpy(array, process.device))
+            tensor = Tensor._wrap(storage_from_numpy(array, current_device()))
             tensor._name = name
             return tensor
         return array

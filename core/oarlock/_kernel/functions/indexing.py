@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oarlock._kernel import tensor as tensors
+from oarlock._kernel.arguments import device_apart
 from oarlock._kernel.dims import Dim, Size
 from oarlock._kernel.dtypes import bool_, int64
 from oarlock._kernel.ops.creation import arange, full, to_tensor
@@ -17,8 +18,9 @@ from oarlock._kernel.ops.inplace import edit
 from oarlock._kernel.ops.movement import RESHAPE, TRANSPOSE
 from oarlock._kernel.ops.slicing import take_range
 from oarlock._kernel.ops.views import as_view
+from oarlock._kernel.plugins.backends import device_guard
 from oarlock._kernel.shapes import same_size
-from oarlock._kernel.state import overriding, thread
+from oarlock._kernel.state import overriding, process, thread
 
 if TYPE_CHECKING:
     from oarlock._kernel.tensor import Tensor
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 def getitem(x: Tensor, index: Any) -> Tensor:
     """Index with ints, slices, `None`, `...`, and lists or tensors of integers or bools."""
+    if process.has_other_devices and (device := device_apart([x])):
+        with device_guard(device):
+            return getitem(x, index)
     if x._sizes is not None and not x._storage.version and isinstance(index, int | slice):
         sizes = x._sizes[index]
         part = to_tensor(sizes, int64) if isinstance(sizes, list) else full([], sizes, int64)
@@ -37,6 +42,10 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 def setitem(x: Tensor, index: Any, value: object) -> None:
     """Replace what `x[index]` chooses by `value`, which is broadcast and converted to fit."""
+    if process.has_other_devices and (device := device_apart([x])):
+        with device_guard(device):
+            setitem(x, index, value)
+        return
     source = (
         value.astype(x.dtype) if isinstance(value, tensors.Tensor) else to_tensor(value, x.dtype, x.place)
     )

@@ -182,7 +182,7 @@ def numel(x: Tensor) -> Tensor:
 
 def shape(input: Tensor) -> Tensor:
     """The sizes, as a tensor. In a Program too, ops take its elements, and sums of those, as sizes."""
-    sizes = to_tensor(input.shape, int64)
+    sizes = to_tensor(input.shape, int64, input.place)
     if input._storage.value is not None:
         sizes._sizes = list(input.spec.shape)
     return sizes

@@ -59,6 +59,7 @@ class TracedBackward:
                 "a PyLayer in this function runs a backward() of its own, which must be part of one plan; "
                 "call the outer backward() inside the function too"
             )
+        self._executor = Executor()  # on the forward pass's device
         self._part_counts = [len(parts) for parts in gradients]
         fetches = [program._value_of(part) for parts in gradients for part in parts]
 
@@ -131,7 +132,7 @@ class TracedBackward:
         targets = [list(itertools.islice(rest, count)) for count in self._part_counts]
         fetches = [value.name for parts in targets if parts[-1] not in dead for value in parts]
         feeds = [name for name, value in program._values.items() if value.kind == "feed"]
-        return Executor().prepare(program, feeds, fetches), [parts[-1] not in dead for parts in targets]
+        return self._executor.prepare(program, feeds, fetches), [parts[-1] not in dead for parts in targets]
 
 
 def _used_by_others(outputs: Sequence[Tensor]) -> set[int]:

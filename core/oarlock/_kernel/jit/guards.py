@@ -51,12 +51,15 @@ class Guards:
                 names = [name for name in watch.read_first if not is_tally(watch, name)]
                 self._layers.append((watch.attributes, names, _fingerprint(watch.before, names)))
         self._layers_checked = 0
+        self._storages = [storage for storage in trace.program._captured if not storage.is_abandoned]
         self._tensors = list(trace.program._variables.values())
         self._frozen = [tensor.stop_gradient for tensor in self._tensors]
 
     def hold(self) -> bool:
         if self._layers_checked != (stamp := process.layer_stamp):
             if any(_fingerprint(attributes, names) != then for attributes, names, then in self._layers):
+                return False
+            if any(storage.is_abandoned for storage in self._storages):
                 return False
             self._layers_checked = stamp
         for read, then in self._reads:

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.jit import loading, model_format
 from oarlock._kernel.jit.writing import write_model
+from oarlock._kernel.plugins.backends import device_guard
+from oarlock._kernel.state import current_device
+from oarlock._kernel.static.executor import Executor
 from oarlock._kernel.static.modes import default_main_program
 from oarlock._kernel.static.passes import drop_unused
 from oarlock._kernel.tensor import Tensor
@@ -49,8 +52,9 @@ def save_inference_model(
         raise ValueError(f"nothing was saved: {error.args[0]}; add it to feed_vars") from None
 
 
-def load_inference_model(path_prefix: str | os.PathLike[str], executor: object = None) -> list[Any]:
+def load_inference_model(path_prefix: str | os.PathLike[str], executor: Executor | None = None) -> list[Any]:
     """`[program, feed names, fetch targets]`. The program carries its weights, and needs no startup run."""
-    layer = loading.load(path_prefix)
+    with device_guard(current_device() if executor is None else executor.place):
+        layer = loading.load(path_prefix)
     traced = layer._trace()
     return [traced.program, list(layer._input_names), list(traced.outputs)]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from oarlock._kernel.dims import Dim
+from oarlock._kernel.dtypes import DTypeLike
+from oarlock._kernel.exchange import move_in_place
 from oarlock._kernel.files import read_file
 from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.tracing import build_results, trace
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.ops.creation import storage_from_numpy, to_tensor
 from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.plugins.backends import Place, device_name
 from oarlock._kernel.plugins.manager import notify
 from oarlock._kernel.shapes import resolve
-from oarlock._kernel.state import overriding, process, thread
+from oarlock._kernel.state import current_device, overriding, thread
 from oarlock._kernel.static.executor import Executor, PreparedProgram
 from oarlock._kernel.static.inputs import InputSpec
 from oarlock._kernel.static.modes import in_dynamic_mode
@@ -51,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> TranslatedLayer:
 
 
 def _restored(variable: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Tensor:
-    storage = storage_from_numpy(model_format.decode_weight(variable, arrays), process.device)
+    storage = storage_from_numpy(model_format.decode_weight(variable, arrays), current_device())
     storage.pattern = model_format.decode_pattern(variable["pruned"])
     tensor = (Parameter if variable["parameter"] else Tensor)._wrap(storage)
     tensor._name, tensor.stop_gradient = variable["name"], not variable["trainable"]
@@ -89,6 +92,7 @@ class TranslatedLayer(Layer):
             for node in document["nodes"]
         ]
         self._variables = list(variables)
+        self._device = variables[0].place.device if variables else current_device()
         described = zip(document["variables"], variables, strict=True)
         self._paths = [(path, tensor) for variable, tensor in described for path in variable["paths"]]
         self._trace()  # which puts the whole graph through its shape rules
@@ -122,20 +126,23 @@ class TranslatedLayer(Layer):
             feed[self._input_names[index]] = item
             differentiated = differentiated or not getattr(item, "stop_gradient", True)
         if (differentiated and thread.grad_enabled) or not in_dynamic_mode():
-            outputs = self._replay(*inputs)
+            with overriding(thread, device=self._device):
+                outputs = self._replay(*inputs)
         else:
             outputs = (self._traced or self._trace()).plan(feed, return_numpy=False)
         return build_results(self._document["structure"], outputs)
 
     def _trace(self) -> _Traced:
         if self._traced is None:
-            with overriding(thread, origin=self._source):
+            with overriding(thread, origin=self._source, device=self._device):
                 program, _, outputs = trace(self._replay, self.input_spec)
             build_results(self._document["structure"], outputs)
             for variable in self._variables:
                 program._value_of(variable)
             fetches = [program._value_of(tensor).name for tensor in outputs]
-            self._traced = _Traced(program, Executor().prepare(program, self._input_names, fetches), outputs)
+            self._traced = _Traced(
+                program, Executor(self._device).prepare(program, self._input_names, fetches), outputs
+            )
         return self._traced
 
     def _replay(self, *inputs: Any) -> list[Tensor]:
@@ -176,8 +183,16 @@ class TranslatedLayer(Layer):
 
     set_dict = load_dict = set_state_dict
 
-    def to(self, *arguments: Any, **options: Any) -> Any:
-        raise TypeError("a loaded model keeps the dtypes it was saved in, on the device it was loaded on")
+    def to(
+        self, device: Place | str | None = None, dtype: DTypeLike | None = None, blocking: bool | None = None
+    ) -> Self:
+        if dtype is not None:
+            raise TypeError("a loaded model keeps the dtypes it was saved in; for 16 bits, use amp.auto_cast")
+        super().to(device, None, blocking)
+        self._device, self._traced = device_name(device or self._device), None
+        for variable in self._variables:
+            move_in_place(variable, self._device)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_traced": None}  # a copy has its own weights, and so needs its own plan

@@ -14,7 +14,8 @@ from oarlock._kernel.jit.arguments import kind_of
 from oarlock._kernel.jit.nests import flatten
 from oarlock._kernel.jit.traced_call import TracedCall
 from oarlock._kernel.layer import Layer
-from oarlock._kernel.state import process, thread
+from oarlock._kernel.plugins.backends import device_guard, mixed_devices
+from oarlock._kernel.state import current_device, process, thread
 from oarlock._kernel.static.inputs import InputSpec
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.tensor import Tensor
@@ -69,6 +70,13 @@ def _specs_in(item: object) -> list[InputSpec]:
     return [item] if isinstance(item, InputSpec) else []
 
 
+def _device_of(tensors: Sequence[Tensor]) -> str:
+    first, *others = list(dict.fromkeys(tensor.place.device for tensor in tensors)) or [current_device()]
+    if others:
+        raise mixed_devices("a to_static function", first, others[0])
+    return first
+
+
 class StaticFunction:
     """What `to_static` makes of a function.
 
@@ -112,8 +120,11 @@ class StaticFunction:
             arguments, options = bound.args, bound.kwargs
         tensors: list[Tensor] = []
         structure = flatten((arguments, options), tensors)
+        if process.has_other_devices and (device := _device_of(tensors)) != current_device():
+            with device_guard(device):
+                return self(*arguments, **options)
         exact = [tensor._storage.spec for tensor in tensors[len(self._specs) :]]
-        settings = (thread.grad_enabled, thread.converter, process.device, process.plugin_stamp)
+        settings = (thread.grad_enabled, thread.converter, current_device(), process.plugin_stamp)
         key = (structure, *exact, *map(kind_of, tensors), *settings)
         for call in self._traces.get(key, ()):
             if call.guards.hold():

@@ -14,7 +14,7 @@ from oarlock._kernel.dtypes import DType, DTypeLike, as_dtype, bool_, float64, i
 from oarlock._kernel.op import BUILT_IN, Op, built_in
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.shapes import Shape, Spec, as_shape, resolve
-from oarlock._kernel.state import process
+from oarlock._kernel.state import current_device
 from oarlock._kernel.static.modes import recording_program
 from oarlock._kernel.storage import Storage
 
@@ -112,7 +112,7 @@ def full_on(device: str, spec: Spec, value: float | Dim) -> Tensor:
     """`full`, beside a tensor that may not be on the current device."""
     if isinstance(value, Dim):
         return FULL(shape=spec.shape, dtype=spec.dtype, value=as_size(value))
-    if recording_program() is not None or (spec.shape and device == process.device):
+    if recording_program() is not None or (spec.shape and device == current_device()):
         return FULL(shape=spec.shape, dtype=spec.dtype, value=value)
     if spec.dtype.itemsize <= 4 and not -6e4 < value < 6e4:
         with np.errstate(over="ignore"):  # -1e9 is a common mask, and -inf in float16

@@ -10,10 +10,11 @@ import attrs
 
 from oarlock._kernel.plugins.manager import get_plugin_manager, table
 from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
-from oarlock._kernel.state import process
+from oarlock._kernel.state import current_device, overriding, process, thread
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable
+    from contextlib import AbstractContextManager
 
     from oarlock._kernel.shapes import Spec
     from oarlock_hookspecs import Backend, Kernel, PlanCompiler
@@ -59,6 +60,7 @@ def open_device(name: str) -> Device:
 def _assemble(name: str) -> Device:
     offered = _backends(name)
     if name in offered:
+        process.has_other_devices |= name != "cpu"
         return Device(offered[name])
     for backend in offered.values():
         if name in getattr(backend, "aliases", ()):
@@ -78,8 +80,8 @@ def _backends(wanted: str | None) -> dict[str, Backend]:
 
 def mixed_devices(what: str, first: str, second: str) -> ValueError:
     return ValueError(
-        f"{what} got tensors on {first} and {second}; put them on one device with .to(), and choose it with "
-        f"set_device, since new tensors are made on {process.device}"
+        f"{what} got tensors on {first} and {second}; put them on one device with .to(). New ones are made "
+        f"on {current_device()}, which set_device changes"
     )
 
 
@@ -130,7 +132,7 @@ class CUDAPlace(Place):
 def device_name(place: Place | str | None) -> str:
     """The one name that `place`, or the current device, goes by."""
     if place is None:
-        return process.device
+        return current_device()
     if not isinstance(place, Place | str):
         raise TypeError(f"a place is a Place or a device name such as 'cpu', not {place!r}")
     return open_device(place if isinstance(place, str) else place.device).backend.device
@@ -138,13 +140,19 @@ def device_name(place: Place | str | None) -> str:
 
 def set_device(device: Place | str) -> Place:
     """Choose where new tensors are made."""
-    process.device = device_name(device)
-    return Place(process.device)
+    name = device_name(device)
+    (process if thread.device is None else thread).device = name  # inside `device_guard`, until that ends
+    return Place(name)
 
 
 def get_device() -> str:
     """The name of the device where new tensors are made."""
-    return process.device
+    return current_device()
+
+
+def device_guard(device: Place | str) -> AbstractContextManager[None]:
+    """Make this thread's new tensors on `device`, for a block."""
+    return overriding(thread, device=device_name(device))
 
 
 def is_compiled_with_cuda() -> bool:

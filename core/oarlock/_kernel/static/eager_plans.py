@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.plugins.backends import open_device
-from oarlock._kernel.state import lock, overriding, process, thread
+from oarlock._kernel.state import current_device, lock, overriding, process, thread
 from oarlock._kernel.static import passes
 from oarlock._kernel.static.executor import Executor
 from oarlock._kernel.static.inputs import data
@@ -77,7 +77,7 @@ class EagerPlans:
         """
         if not inputs or thread.condition is not None or not in_dynamic_mode():
             return None
-        place = process.device
+        place = current_device()
         for tensor in inputs:
             if tensor._storage.device != place:
                 return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from oarlock._kernel.dims import Dim
 from oarlock._kernel.dtypes import is_float, is_real
+from oarlock._kernel.plugins.backends import mixed_devices
 from oarlock._kernel.shapes import resolve, symbols_in
 from oarlock._kernel.static.scope import real_storage
 from oarlock._kernel.tensor import Tensor
@@ -64,6 +65,8 @@ def as_feed(value: Value, given: object, backend: Backend) -> tuple[Array, tuple
         storage = given._storage if given._storage.value is None else real_storage(given._storage)
         if storage.device == backend.device and storage.spec.dtype == value.spec.dtype:
             return storage.share(), storage.spec.shape
+        if storage.device not in (backend.device, "cpu"):  # the host's are fed as arrays are
+            raise mixed_devices(f"the plan that is fed {value.name!r}", backend.device, storage.device)
         given = given.numpy()
     array = np.asarray(given) if hasattr(given, "dtype") else _from_python(value, given)
     if array.dtype != value.spec.dtype:

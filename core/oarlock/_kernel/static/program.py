@@ -14,7 +14,7 @@ import attrs
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.dims import Dim
 from oarlock._kernel.shapes import Requirement, Spec
-from oarlock._kernel.state import Role, process, stamps, thread
+from oarlock._kernel.state import Role, current_device, stamps, thread
 from oarlock._kernel.storage import Storage
 
 if TYPE_CHECKING:
@@ -268,7 +268,7 @@ class Program:
         self._tensors.clear()
 
     def _storage_for(self, value: Value) -> Storage:
-        storage = Storage(value.spec, None, process.device)
+        storage = Storage(value.spec, None, current_device())
         storage.value, storage.program = value, self
         return storage
 

@@ -1,15 +1,18 @@
+import contextlib
 import gc
 import sys
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import oarlock
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU check runs without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -26,8 +26,9 @@ class CupyBackend:
         self._card, self.device, self.synchronize = card, card.name, card.synchronize
         self.kernels = {name: self._on_card(kernel) for name, kernel in plain_kernels(card).items()}
         # Every `x * 2` makes a number, and nothing writes to an array that it did not make itself.
+        # It goes up as a vector, since CuPy takes a lone -0.0 for zero.
         self._number = functools.lru_cache(_NUMBERS_KEPT)(
-            lambda data, dtype: self._upload(np.frombuffer(data, dtype).reshape(()))
+            lambda data, dtype: self._upload(np.frombuffer(data, dtype)).reshape(())
         )
 
     @property

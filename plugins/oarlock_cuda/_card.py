@@ -9,7 +9,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Self
 
 from oarlock_cuda._rendering.launch_sizes import TICKETS
-from oarlock_cuda._rendering.source import module_source
+from oarlock_cuda._rendering.source import COMPILER_OPTIONS, module_source
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -18,12 +18,15 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import Array
 
 
+_EACH_THREADS_OWN = 2  # cudaStreamPerThread
+
+
 def _megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB"
 
 
 class Card:
-    """Inside `with card:`, this is CuPy's current device, and running out of memory says what is in use."""
+    """`with card:` makes this CuPy's current device, and running out of memory says what is in use."""
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.cupy, self.index, self.name = cupy, index, f"gpu:{index}"
@@ -32,33 +35,32 @@ class Card:
         self._kernels: dict[tuple[Code, bool], Any] = {}
         self._arena: Array | None = None
         self._largest: object = None
-        self._last_stream: Any = None
+        self._last_stream = 0, 0
 
     def __enter__(self) -> Self:
-        self._device.__enter__()
+        # It stays current afterwards. Going back to card 0 would make every rank of a job take memory there.
+        self._device.use()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        try:
-            if isinstance(error, self.cupy.cuda.memory.OutOfMemoryError):
-                free, total = self.cupy.cuda.runtime.memGetInfo()
-                held = self.cupy.get_default_memory_pool().used_bytes()
-                raise MemoryError(
-                    f"{self.name}: {error} Of its {_megabytes(total)}, tensors and plans hold "
-                    f"{_megabytes(held)}, and {_megabytes(free)} are free. Use a smaller batch, or 16 bits "
-                    "with oarlock.amp"
-                ) from None
-        finally:
-            self._device.__exit__(kind, error, trace)
+        if error is not None and isinstance(error, self.cupy.cuda.memory.OutOfMemoryError):
+            free, total = self.cupy.cuda.runtime.memGetInfo()
+            held = self.cupy.get_default_memory_pool().used_bytes()
+            raise MemoryError(
+                f"{self.name}: {str(error).rstrip('.')}; of its {_megabytes(total)}, tensors and plans hold "
+                f"{_megabytes(held)}, and {_megabytes(free)} are free. Use a smaller batch, or 16 bits with "
+                "oarlock.amp"
+            ) from None
 
     def synchronize(self) -> None:
-        self._device.synchronize()
+        with self:
+            self._device.synchronize()
 
     def kernels(self, codes: Iterable[Code], wide: bool = True) -> list[Any]:
         """Those that are new are compiled together. CuPy keeps the result on disk."""
         codes = list(codes)
         if new := [code for code in dict.fromkeys(codes) if (code, wide) not in self._kernels]:
-            module = self.cupy.RawModule(code=module_source(new, wide))
+            module = self.cupy.RawModule(code=module_source(new, wide), options=COMPILER_OPTIONS)
             self._kernels |= {(code, wide): module.get_function(code.name) for code in new}
         return [self._kernels[code, wide] for code in codes]
 
@@ -69,10 +71,10 @@ class Card:
     # What all plans share. They take turns, in the order of one stream.
 
     def take_turn(self) -> None:
-        stream = self.cupy.cuda.get_current_stream()
-        if stream is not self._last_stream:
-            if self._last_stream is not None:
-                self._last_stream.synchronize()
+        pointer = self.cupy.cuda.get_current_stream().ptr
+        stream = pointer, threading.get_ident() if pointer == _EACH_THREADS_OWN else 0
+        if stream != self._last_stream:
+            self._device.synchronize()
             self._last_stream = stream
 
     def arena(self, size: int, user: object) -> Array:

@@ -27,6 +27,7 @@ class CudaCompiler:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.fallback = Fallback(f"plans on {card.name} run op by op, on CuPy")
+        self.some_plans = Fallback(f"some plans on {card.name} run op by op, on CuPy")
         self.graphs = Fallback(f"plans on {card.name} launch their kernels one by one, and not as graphs")
         self.sparse_cores = SparseCores(self)
         self._is_checked = False
@@ -81,12 +82,16 @@ class CudaSegment:
 
     def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Array]) -> SegmentRunner:
         card = self._compiler.card
+        for (
+            node
+        ) in self._schedule.segment.nodes:  # sizes that an op cannot take are no fault of the compiler's
+            resolve((node.attributes, *(value.spec.shape for value in node.outputs)), sizes)
         if not self._has_failed and not self._seeks_the_largest_of_nothing(sizes):
             try:
                 with card.lock, card:
                     return Runner(self._compiler, self._schedule, sizes, constants, self._sparse_steps)
             except Exception as error:
-                self._compiler.fallback.take(error)
+                self._compiler.some_plans.take(error)
                 self._has_failed = True
         return self._plain.bind(sizes, constants)
 

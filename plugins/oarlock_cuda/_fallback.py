@@ -23,7 +23,7 @@ class Fallback:
         self.is_taken = False
 
     def take(self, reason: Exception | str) -> None:
-        if isinstance(reason, MemoryError):  # which says nothing about the part
+        if isinstance(reason, MemoryError | FallbackWarning):  # which say nothing about this part
             raise reason
         if not self.is_taken:
             self.is_taken = True

@@ -16,6 +16,8 @@ from oarlock_cuda._fallback import CheckFailed, Fallback, described, require_clo
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from numpy.typing import NDArray
+
     from oarlock import Tensor
     from oarlock_cuda._card import Card
     from oarlock_hookspecs import Array
@@ -43,10 +45,16 @@ class Nccl:
         return total
 
 
+def _made_up(rank: int) -> NDArray[Any]:
+    return np.random.default_rng(rank).uniform(1, 2, 1000).astype("float32")
+
+
 def connect(card: Card, rank: int, all_gather: Callable[[Any], list[Any]]) -> Nccl | None:
     """The ranks compare notes after each stage, since one that went on alone would wait for ever."""
     module: Any = None
     connected: Nccl | None = None
+    own_values: Array = None
+    backend = backend_for(card)
 
     def together(stage: Callable[[], Any]) -> list[Any]:
         own: tuple[Any, str | None]
@@ -74,18 +82,21 @@ def connect(card: Card, rank: int, all_gather: Callable[[Any], list[Any]]) -> Nc
         nonlocal connected
         connected = Nccl(card, module, module.NcclCommunicator(len(cards), identifiers[0], rank))
 
+    def upload() -> None:
+        nonlocal own_values
+        own_values = backend.from_numpy(_made_up(rank))
+
     def check() -> None:
         assert connected is not None
-        backend, values = backend_for(card), np.random.default_rng(0).uniform(1, 2, (len(cards), 1000))
-        total = connected.sum_array(backend.from_numpy(values[rank].astype("float32")))
-        require_close(backend.to_numpy(total), values.sum(0), "NCCL's sum", 1e-4)
+        total = backend.to_numpy(connected.sum_array(own_values))
+        require_close(total, np.sum([*map(_made_up, range(len(cards)))], 0), "NCCL's sum", 1e-4)
 
     try:
         cards, identifiers = zip(*together(introduce), strict=True)
         if len(set(cards)) < len(cards):
             raise CheckFailed("NCCL needs a card for each rank, and some share one")
-        together(join)
-        together(check)
+        for stage in (upload, join, check):
+            together(stage)
     except CheckFailed as error:
         if rank == 0:
             Fallback("gradients are summed on the host, by MPI").take(error)

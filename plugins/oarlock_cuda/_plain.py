@@ -131,7 +131,13 @@ def _reducing(shared: dict[str, Kernel]) -> dict[str, Kernel]:
             raise ValueError("zero-size array to reduction operation maximum which has no identity")
         return shared[name](x, axes=axes, keepdim=keepdim) if axes else x.copy()
 
-    return {name: functools.partial(reduce, name) for name in ("sum", "mean", "max")}
+    def argmax(x: Array, *, axis: int, keepdim: bool) -> Array:
+        """Of several NaNs, CuPy may give any, and not the first."""
+        if x.dtype.kind == "f":
+            x = ((x == reduce("max", x, axes=(axis,), keepdim=True)) | (x != x)).view("int8")
+        return shared["argmax"](x, axis=axis, keepdim=keepdim)
+
+    return {"argmax": argmax} | {name: functools.partial(reduce, name) for name in ("sum", "mean", "max")}
 
 
 def _creating(card: Card) -> dict[str, Kernel]:

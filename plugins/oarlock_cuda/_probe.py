@@ -51,14 +51,16 @@ def _probe(model: Segment, has_bfloat16: bool) -> Segment:
     powers = op("exp", op("subtract", logits, op("max", logits, axes=(1,), keepdim=True)))
     shares = op("divide", powers, op("sum", powers, axes=(1,), keepdim=True))
     results = [
+        logits,
         shares,
         op("sum", hidden, axes=(0,), keepdim=False),
         op("mean", powers, axes=(0, 1), keepdim=False),
     ]
     results += [op(name, table, hidden, labels, **at_labels) for name in ("scatter", "scatter_add")]
     for dtype in (oarlock.float16, *[oarlock.bfloat16] * has_bfloat16):
-        stack = op("reshape", op("cast", x, dtype=dtype), shape=(7, _ROWS // 7, _INPUTS))
-        results.append(op("matmul", stack, stack, transpose_x=True))
+        narrow = op("cast", x, dtype=dtype)
+        stacks = (op("reshape", one, shape=(7, _ROWS // 7, _INPUTS)) for one in (narrow, op("cos", narrow)))
+        results.append(op("matmul", *stacks, transpose_x=True))
     update = op("subtract", op("mean", hidden, axes=(0,), keepdim=True), table)
     nodes.append(Node(_ASSIGN, (table, update), (), {}, "optimize", _ORIGIN))
     return attrs.evolve(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import TYPE_CHECKING
 
 from oarlock.extension import fuse_elementwise, is_float, merge_runs
@@ -13,7 +15,7 @@ from oarlock_cuda._rendering.reductions import REDUCTIONS
 from oarlock_cuda._rendering.scatters import SCATTERS
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from oarlock.extension import Group, Node, Shape, Value
 
@@ -26,6 +28,8 @@ _MOST_INPUTS = 64  # a kernel's arguments are limited to 4 KB
 def is_supported(node: Node) -> bool:
     name = node.op.name
     if len(node.inputs) > _MOST_INPUTS:
+        return False
+    if name == "matmul" and any(0 in value.spec.shape for value in node.inputs):
         return False
     if name in ("matmul", "power"):
         return is_float(node.inputs[0].spec.dtype)
@@ -89,7 +93,18 @@ def _are_short_rows(shape: Shape, axes: tuple[int, ...]) -> bool:
 
 
 def groups_of(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Group]:
+    updates_before = dict(
+        zip(nodes, itertools.accumulate(bool(node.assigned) for node in nodes), strict=True)
+    )
+
+    def joins(share: Callable[..., bool], earlier: Sequence[Node], later: Sequence[Node]) -> bool:
+        """A check that fails must stop the updates that follow it, so it does not sink past one."""
+        checks = (node for node in earlier if node.op.name in CHECKED)
+        return all(updates_before[node] == updates_before[later[-1]] for node in checks) and share(
+            earlier, later
+        )
+
     groups = fuse_elementwise(nodes, outputs)
-    for joins in (_share_a_loop, _share_a_reduction):
-        groups = merge_runs([group.nodes for group in groups], outputs, joins)
+    for share in (_share_a_loop, _share_a_reduction):
+        groups = merge_runs([group.nodes for group in groups], outputs, functools.partial(joins, share))
     return groups

@@ -40,7 +40,7 @@ FORMULAS = {
     "cast": "{0}",
 }
 _EXACT = frozenset({"abs", "copy", "maximum", "minimum", "neg", "relu", "where"})  # nothing to round
-_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1 / {0}"}
+_POWERS = {0.5: "sqrt({0})", 1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1 / {0}"}
 
 
 def rounded(dtype: Any, expression: str) -> str:

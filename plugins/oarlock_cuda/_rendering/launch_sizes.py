@@ -19,10 +19,11 @@ TICKETS = _BUSY // THREADS  # a reduction is split only if it has fewer blocks t
 
 
 class Loop(NamedTuple):
-    """`count` elements. `marks` are 8-byte words of temporary memory."""
+    """A thread takes `each` of the elements. `marks` are 8-byte words of temporary memory."""
 
     elements: Size
-    marks: Size = 0
+    each: int
+    marks: Size
 
 
 class Teams(NamedTuple):
@@ -56,7 +57,7 @@ def _power_of_two_from(number: int) -> int:
 def launch_sizes(domain: Domain, sizes: Mapping[str, int]) -> LaunchSizes:
     if isinstance(domain, Loop):
         elements, marks = resolve((domain.elements, domain.marks), sizes)
-        return LaunchSizes((divided_up(elements, THREADS * UNROLLED), 1), (), 8 * marks)
+        return LaunchSizes((divided_up(elements, THREADS * domain.each), 1), (), 8 * marks)
     kept, reduced = resolve((domain.kept, domain.reduced), sizes)
     # A warp must read neighbouring elements: those of one team, or those of neighbouring teams.
     lanes = min(_power_of_two_from(reduced), _WARP) if domain.is_inner else 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from oarlock_cuda._planning.access import element_count
@@ -12,10 +11,11 @@ from oarlock_cuda._rendering.lookups import LOOKUPS
 from oarlock_cuda._rendering.source import Position, Source, register_type
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from oarlock.extension import Group, Node, Shape, Value
+    from oarlock.extension import Group, Node, Shape, Size, Value
     from oarlock_cuda._rendering.source import Context, Kernel
+
+
+_SMALL = 1 << 16  # so few elements do not fill the card even with a thread for each
 
 
 def compute(node: Node, at: Position, registers: dict[Value, str]) -> None:
@@ -33,21 +33,41 @@ def stop_after_a_fault(source: Source) -> None:
         source.line(f"if ({source.header()}->fault) return;")
 
 
-@contextmanager
-def each_element(source: Source, shape: Shape) -> Iterator[Position]:
-    """The block is rendered twice, since loads overlap only in the copy that checks no bounds."""
-    count = source.size(element_count(shape))
-    source.line(f"I i = (I)blockIdx.x * {THREADS * UNROLLED} + threadIdx.x;")
-    with source.block(f"if (i + {THREADS * (UNROLLED - 1)} < {count})"):
-        source.line("#pragma unroll")
-        with source.block(f"for (int turn = 0; turn < {UNROLLED}; ++turn, i += {THREADS})"):
-            start = len(source.lines)
-            yield Position(source, shape, {"i": range(len(shape))})
-            body = [line.removeprefix("  ") for line in source.lines[start:]]
-        source.line("return;")
-    source.line("#pragma unroll 1")
-    with source.block(f"for (; i < {count}; i += {THREADS})"):
-        source.lines += body
+class Elements:
+    """`with Elements(...) as at:` renders what is done for each element; `kernel()` ends the source."""
+
+    def __init__(self, source: Source, shape: Shape) -> None:
+        self._source, self._shape, self._count = source, shape, element_count(shape)
+
+    def __enter__(self) -> Position:
+        self._start = len(self._source.lines)
+        return Position(self._source, self._shape, {"i": range(len(self._shape))})
+
+    def __exit__(self, *exception: object) -> None:
+        source, count = self._source, self._source.size(self._count)
+        is_small = isinstance(self._count, int) and self._count < _SMALL
+        self._each = UNROLLED if source.is_short_since(self._start) and not is_small else 1
+        body, source.lines[self._start :] = source.lines[self._start :], []
+        source.line(f"I i = (I)blockIdx.x * {THREADS * self._each} + threadIdx.x;")
+        if self._each == 1:
+            source.line(f"if (i >= {count}) return;")
+            source.lines += body
+            return
+        # Loads overlap only in a copy of the body that checks no bounds.
+        with source.block(f"if (i + {THREADS * (UNROLLED - 1)} < {count})"):
+            source.line("#pragma unroll")
+            self._repeat(f"for (int turn = 0; turn < {UNROLLED}; ++turn, i += {THREADS})", body)
+            source.line("return;")
+        source.line("#pragma unroll 1")
+        self._repeat(f"for (; i < {count}; i += {THREADS})", body)
+
+    def _repeat(self, loop: str, body: list[str]) -> None:
+        with self._source.block(loop):
+            for line in body:
+                self._source.line(line)
+
+    def kernel(self, marks: Size = 0) -> Kernel:
+        return self._source.finish(Loop(self._count, self._each, marks))
 
 
 def loop_kernel(group: Group, context: Context) -> Kernel:
@@ -58,7 +78,7 @@ def loop_kernel(group: Group, context: Context) -> Kernel:
     )
     if assigned:
         stop_after_a_fault(source)
-    with each_element(source, shape) as at:
+    with (elements := Elements(source, shape)) as at:
         registers: dict[Value, str] = {}
         for node in group.nodes:
             if node.assigned:
@@ -67,4 +87,4 @@ def loop_kernel(group: Group, context: Context) -> Kernel:
                 compute(node, at, registers)
         for value in dict.fromkeys([*group.outputs, *assigned]):
             source.store(value, "i", registers[value])
-    return source.finish(Loop(element_count(shape)))
+    return elements.kernel()

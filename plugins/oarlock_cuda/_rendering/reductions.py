@@ -14,7 +14,7 @@ from oarlock.extension import is_float
 from oarlock_cuda._planning.access import element_count
 from oarlock_cuda._planning.rewriting import kept_shape
 from oarlock_cuda._rendering.formulas import rounded
-from oarlock_cuda._rendering.launch_sizes import THREADS, Teams
+from oarlock_cuda._rendering.launch_sizes import THREADS, UNROLLED, Teams
 from oarlock_cuda._rendering.loops import compute
 from oarlock_cuda._rendering.source import Position, Source, literal, register_type
 
@@ -95,7 +95,7 @@ class _Renderer:
         if not totals and not stored:
             return
         registers, stop = dict(self._of_rows), f"(works ? {source.size(self._reduced)} : 0)"
-        source.line("#pragma unroll 4")
+        start = len(source.lines)
         with source.block(f"for (I r = blockIdx.y * lanes + lane; r < {stop}; r += gridDim.y * lanes)"):
             for node in self._needed_for([*stored, *(value for one in totals for value in one.node.inputs)]):
                 compute(node, at, registers)
@@ -106,6 +106,7 @@ class _Renderer:
                 if largest:
                     term = f"{term} == {largest[0]} || {term} != {term} ? (int64)r : {total.start}"
                 source.line(f"{total.name} = {total.join}({total.name}, {term});")
+        source.lines.insert(start, f"#pragma unroll {UNROLLED if source.is_short_since(start) else 1}")
         self._join(totals)
         if self._can_split:
             self._join_parts(totals)

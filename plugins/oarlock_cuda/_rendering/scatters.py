@@ -6,9 +6,8 @@ import functools
 from typing import TYPE_CHECKING
 
 from oarlock_cuda._planning.access import Access, element_count, packed_strides
-from oarlock_cuda._rendering.launch_sizes import Loop
 from oarlock_cuda._rendering.lookups import indexed, indexed_offset
-from oarlock_cuda._rendering.loops import each_element, stop_after_a_fault
+from oarlock_cuda._rendering.loops import Elements, stop_after_a_fault
 from oarlock_cuda._rendering.source import Source, stored_type
 
 if TYPE_CHECKING:
@@ -57,9 +56,9 @@ class _Scatter:
 
     def copy(self) -> Kernel:
         source, shape = Source(self._context), self._target.spec.shape
-        with each_element(source, shape) as at:
+        with (elements := Elements(source, shape)) as at:
             source.store(self._target, "i", at.load(self._x))
-        return source.finish(Loop(element_count(shape)))
+        return elements.kernel()
 
     def _mark_of(self, at: Position, positions: Sequence[str]) -> str:
         pairs = zip(positions, packed_strides(self._addressed), strict=True)
@@ -68,16 +67,16 @@ class _Scatter:
 
     def mark(self, statement: str) -> Kernel:
         source = Source(self._context)
-        with each_element(source, self._mentions) as at:
+        with (elements := Elements(source, self._mentions)) as at:
             positions, is_inside = indexed(self._node, at, self._indices, 0)
             source.line(f"if ({is_inside}) {statement.format(mark=self._mark_of(at, positions))};")
-        return source.finish(Loop(element_count(self._mentions), element_count(self._addressed)))
+        return elements.kernel(marks=element_count(self._addressed))
 
     def write(self) -> Kernel:
         source, shape = Source(self._context), (*self._before, *self._mentions, *self._after)
         if self._node.assigned:
             stop_after_a_fault(source)
-        with each_element(source, shape) as at:
+        with (elements := Elements(source, shape)) as at:
             positions, is_inside = indexed(self._node, at, self._indices, len(self._after))
             offset = indexed_offset(at, Access.whole(self._target).strides, self._axis, positions)
             update = at.load(self._updates)
@@ -96,4 +95,4 @@ class _Scatter:
                 )
                 with source.block(f"if ({is_inside} && {self._mark_of(at, positions)} == {number})"):
                     source.store(self._target, offset, update)
-        return source.finish(Loop(element_count(shape)))
+        return elements.kernel()

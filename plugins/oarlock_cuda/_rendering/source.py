@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 import textwrap
 from contextlib import contextmanager
 from importlib import resources
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 Buffer: TypeAlias = "Value | Literal['header', 'temporary', 'tickets']"
 
+# A value that is computed twice must round alike. A fused `x * c - max` would leave the largest off zero.
+COMPILER_OPTIONS = ("--fmad=false",)
+_SHORT = 16  # lines; a longer loop has work enough without unrolling, and would be slow to compile
+
 _STORED = {
     "bool": "bool",
     "uint8": "unsigned char",
@@ -33,6 +38,7 @@ _STORED = {
     "float32": "float",
     "float64": "double",
 }
+_SLOW = re.compile(r"pow|sin|cos|tan|_quotient|_remainder|random_bits|for ")
 _NARROW = ("float16", "bfloat16")
 
 
@@ -129,6 +135,9 @@ class Source:
         yield
         self._scopes.pop()
         self.line("}")
+
+    def is_short_since(self, start: int) -> bool:
+        return len(self.lines) - start <= _SHORT and not any(map(_SLOW.search, self.lines[start:]))
 
     def variable(self, c_type: str, expression: str) -> str:
         self._locals += 1

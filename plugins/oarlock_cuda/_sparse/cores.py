@@ -48,6 +48,7 @@ class SparseCores:
     def __init__(self, compiler: CudaCompiler) -> None:
         self._compiler, self._card, self._backend = compiler, compiler.card, backend_for(compiler.card)
         self.fallback = Fallback(f"2:4 weights are multiplied as dense ones on {self._card.name}")
+        self._searches = Fallback("some 2:4 products use cuSPARSELt's default kernel, and not its fastest")
         self._winners: dict[Hashable, SparseProduct | None] = {}
 
     @functools.cached_property
@@ -82,7 +83,7 @@ class SparseCores:
             )
             if key not in self._winners:
                 trial = Trial(self._compiler, key[0], weight(), axis, compressed)
-                checked = trial.checked_product(self._binding)
+                checked = trial.checked_product(self._binding, self._searches)
                 self._winners[key] = checked if is_forced or trial.is_faster(checked, replays) else None
         except Exception as error:
             self.fallback.take(error)

@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from oarlock_cuda._backend import backend_for
-from oarlock_cuda._fallback import CheckFailed, require_close
+from oarlock_cuda._fallback import CheckFailed, Fallback, require_close
 from oarlock_cuda._libraries.cublas import compute_type
 from oarlock_cuda._sparse.product import SparseProduct
 
@@ -44,14 +44,15 @@ class Trial:
         operands = compressed, self._gemm.left.offset, self._memory.data.ptr, self._result.data.ptr
         return lambda: product.queue(*operands, temporary.data.ptr, search)
 
-    def checked_product(self, binding: CusparseLt) -> SparseProduct:
+    def checked_product(self, binding: CusparseLt, searches: Fallback) -> SparseProduct:
         """With the kernel that the library's search finds or, if that needs another layout, its default."""
         product = SparseProduct(self._card, binding, self._gemm)
         self._sparse(product, self._compressed.copy(), search=True)()  # a search may reorder the weight
         try:
             self._check(product)
-        except CheckFailed:
+        except CheckFailed as error:
             self._check(product := SparseProduct(self._card, binding, self._gemm))
+            searches.take(error)
         return product
 
     def _check(self, product: SparseProduct) -> None:

@@ -135,7 +135,6 @@ def ufunc(machine, name):
 
 def _method(name):
     def method(self, *arguments, **options):
-        self.machine.calls.add((f"ndarray.{name}", len(arguments) + 1, tuple(options)))
         if name == "take":
             options["mode"] = "wrap"
         return call(self.machine, name, getattr(np.ndarray, name), self, *arguments, **options)

@@ -78,7 +78,7 @@ def compile_on_host(source):
                 texts[name],
                 f'extern "C" void thread_{name}(const long long* words) {{ {name}({unpacked}); }}',
             ]
-        library = _library("\n".join(parts), "-fwrapv", "-Wl,-Bsymbolic-functions")
+        library = _library("\n".join(parts), "-fwrapv", "-ffp-contract=off", "-Wl,-Bsymbolic-functions")
         for name in new:
             thread = getattr(library, f"thread_{name}")
             _compiled[prelude, texts[name]] = HostKernel(thread, types[name], "across_team" in texts[name])

@@ -105,7 +105,7 @@ class Graph:
 
 class _Local(threading.local):
     def __init__(self):
-        self.cards, self.streams = [0], []
+        self.card, self.streams = 0, []
 
 
 class Machine:
@@ -113,12 +113,11 @@ class Machine:
         self.memory, self.local, self.counts = Memory(), _Local(), collections.Counter()
         self.streams = [Stream(self, 0)]
         self.bytes_read = []  # by each copy to the host
-        self.calls = set()  # each function's name, how many arguments it got by position, and its keywords
         self.clock = 0.0  # in milliseconds; only products advance it
 
     @property
     def current(self):
-        return self.local.cards[-1]
+        return self.local.card
 
     @property
     def stream(self):

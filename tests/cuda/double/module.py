@@ -59,7 +59,6 @@ class FakeCupy(types.ModuleType):
         return libraries.as_c_library(name, self.libraries[name])
 
     def _call(self, name, *arguments, **options):
-        self.machine.calls.add((name, len(arguments), tuple(options)))
         options |= {"kind": "stable"} if name == "argsort" else {}
         return arrays.call(self.machine, name, getattr(np, name), *arguments, **options)
 
@@ -77,7 +76,7 @@ class FakeCupy(types.ModuleType):
     def get_default_memory_pool(self):
         return self.machine.memory
 
-    def RawModule(self, *, code):
+    def RawModule(self, *, code, options=()):
         self.sources.append(code)
         kernels = compile_on_host(code)
         return types.SimpleNamespace(get_function=lambda name: functools.partial(self._launch, kernels[name]))
@@ -111,11 +110,8 @@ class _Device:
         self._machine, self._index = cupy.machine, index
         self.compute_capability, self.pci_bus_id = cupy.compute_capability, f"0000:{index:02}:00.0"
 
-    def __enter__(self):
-        self._machine.local.cards.append(self._index)
-
-    def __exit__(self, *exception):
-        self._machine.local.cards.pop()
+    def use(self):
+        self._machine.local.card = self._index
 
     def synchronize(self):
         assert not self._machine.capturing

@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-peers test-install bench bench-pretrained bench-clicks
+.PHONY: demo test lint test-peers test-install test-nvrtc wheel gpu-check bench-pretrained bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -23,6 +23,16 @@ test-peers: $(VENV)/has-test $(VENV)/has-peers
 
 test-install: $(VENV)/has-test
 	$(BIN)/python -m pytest -m install
+
+test-nvrtc: $(VENV)/has-nvrtc
+	$(BIN)/python -m pytest -m nvrtc --numprocesses auto
+
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+# This alone sets nothing up: $(PYTHON) must have CuPy, pytest, torch and oarlock's dependencies.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(if $(WHEEL),--wheel $(WHEEL))
 
 # By default this rewrites the docs' figures. To only print some: make bench BENCH="--only training --rounds 9"
 BENCH ?= --page docs/speed.md --chart docs/speed.svg

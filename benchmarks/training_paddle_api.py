@@ -43,17 +43,17 @@ def _layer(nn: Any, layer: Layer) -> Any:
     return nn.ReLU() if layer == "relu" else nn.Flatten()
 
 
-def _model(api: Any, case: Case) -> Any:
+def model_for(api: Any, case: Case) -> Any:
     return api.nn.Sequential(*(_layer(api.nn, layer) for layer in case.layers))
 
 
-def _first_values(model: Any, case: Case) -> Iterator[tuple[Any, np.ndarray]]:
+def first_values(model: Any, case: Case) -> Iterator[tuple[Any, np.ndarray]]:
     for layer, weights in zip(model.children(), case.weights(), strict=True):
         for name, parameter in layer.named_parameters():
             yield parameter, weights[name]
 
 
-def _loss(api: Any, case: Case) -> Callable[..., Any]:
+def loss_for(api: Any, case: Case) -> Callable[..., Any]:
     return api.nn.functional.cross_entropy if case.classifies else api.nn.functional.mse_loss
 
 
@@ -64,15 +64,15 @@ def program(library: Library, case: Case, *, masked: bool = False) -> Callable[.
     static = api.static
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup):
-        model, shape = _model(api, case), [None, *case.sample]
+        model, shape = model_for(api, case), [None, *case.sample]
         y = static.data("y", [None], "int64") if case.classifies else static.data("y", shape)
-        loss = _loss(api, case)(model(static.data("x", shape)), y)
+        loss = loss_for(api, case)(model(static.data("x", shape)), y)
         optimizer = getattr(api.optimizer, case.optimizer)(case.learning_rate)
         (api.incubate.asp.decorate(optimizer) if masked else optimizer).minimize(loss)
     place = api.CPUPlace()
     executor = static.Executor(place)
     executor.run(startup)
-    for parameter, value in _first_values(model, case):
+    for parameter, value in first_values(model, case):
         static.global_scope().find_var(parameter.name).get_tensor().set(value, place)
     if masked:
         api.incubate.asp.prune_model(main)
@@ -87,8 +87,8 @@ def planned(library: Library, case: Case, *, masked: bool = False) -> Work:
 def eager(library: Library, case: Case, *, traced: bool = False, masked: bool = False) -> Work:
     api = imported(library)
     api.disable_static()
-    model, loss_of, batches = _model(api, case), _loss(api, case), case.batches()
-    for parameter, value in _first_values(model, case):
+    model, loss_of, batches = model_for(api, case), loss_for(api, case), case.batches()
+    for parameter, value in first_values(model, case):
         parameter.set_value(value)
     optimizer = getattr(api.optimizer, case.optimizer)(case.learning_rate, parameters=model.parameters())
     if masked:

@@ -33,11 +33,15 @@ def _state(layer: Layer, weights: Weights) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(value) for name, value in state.items()}
 
 
-def training_step(case: Case, *, compiled: bool = False) -> Work:
+def model_for(case: Case) -> nn.Module:
     model = nn.Sequential(*map(_module, case.layers))
     for module, layer, weights in zip(model, case.layers, case.weights(), strict=True):
         module.load_state_dict(_state(layer, weights))
-    model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last)
+
+
+def training_step(case: Case, *, compiled: bool = False) -> Work:
+    model = model_for(case)
     optimizer = getattr(torch.optim, case.optimizer)(model.parameters(), lr=case.learning_rate, fused=True)
     loss_of = nn.functional.cross_entropy if case.classifies else nn.functional.mse_loss
     batches = case.batches()

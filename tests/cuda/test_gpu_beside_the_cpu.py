@@ -40,6 +40,7 @@ def test_every_function_and_its_gradient():
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.filterwarnings("ignore:this pruned model runs on NumPy")  # a GPU machine may lack llvmlite
 def test_a_model_moves_in_the_middle_of_training(traced):
     def train(devices):
         oarlock.seed(0)

@@ -73,10 +73,9 @@ def _gradient_with_uneven_padding() -> oarlock.Tensor:
     x = _counting(1, 2, 4, 5)
     x.stop_gradient = False
     result = F.conv2d(x, _counting(1, 2, 2, 2), stride=2, padding=[0, 1, 2, 0])
-    (gradient,) = oarlock.grad([result.square().sum()], [x])
-    assert gradient is not None
-    added: oarlock.Tensor = gradient
-    return added
+    result.square().sum().backward()
+    assert x.grad is not None
+    return x.grad
 
 
 WHERE_TORCH_DIFFERS: dict[str, Callable[[], oarlock.Tensor]] = {

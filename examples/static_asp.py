@@ -28,5 +28,4 @@ losses = [float(exe.run(main, feed=feed, fetch_list=[loss])[0]) for _ in range(2
 
 print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
 for name in ("need_sparse_fc.w_0", "need_dense_fc.w_0"):
-    weight = paddle.static.global_scope().find_var(name).get_tensor()
-    print(f"{name}: density {sparsity.calculate_density(weight)}")
+    print(f"{name}: density {sparsity.calculate_density(main.var(name))}")

@@ -1,9 +1,8 @@
 """oarlock: a small deep-learning kernel, shaped like PaddlePaddle, in which 2:4 models beat dense ones."""
 
+import typing as _typing
 from importlib import import_module as _import_module
 from math import inf, nan, pi
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
 from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
@@ -182,7 +181,7 @@ from oarlock._kernel.variables import ParamAttr, create_parameter
 from oarlock_hookspecs import hookimpl
 
 # These are imported on first use, which keeps `import oarlock` quick.
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from oarlock import (
         autograd,
         device,
@@ -197,10 +196,14 @@ if _TYPE_CHECKING:
         profiler,
         regularizer,
         static,
+        testing,
         utils,
     )
     from oarlock._kernel.checkpoints.nested import load, save
+    from oarlock._mounted import *
     from oarlock._summary import summary
+
+    bfloat16 = _bfloat16()
 
 _LATE_FUNCTIONS = {
     "load": "_kernel.checkpoints.nested",
@@ -243,14 +246,14 @@ __all__ = [  # noqa: RUF022
     "scatter_nd", "scatter_nd_add", "seed", "set_default_dtype", "set_device", "set_grad_enabled",
     "set_rng_state", "shape", "sigmoid", "sign", "sin", "sinh", "slice", "sort", "split", "sqrt", "square",
     "squeeze", "stack", "standard_normal", "static", "std", "strided_slice", "subtract", "sum", "summary",
-    "t", "take_along_axis", "tan", "tanh", "tile", "to_tensor", "topk", "trace", "transpose", "tril", "triu",
-    "trunc", "uint8", "unbind", "uniform", "unique", "unsqueeze", "unstack", "use_plugin", "utils", "var",
-    "where", "zeros", "zeros_like",
+    "t", "take_along_axis", "tan", "tanh", "testing", "tile", "to_tensor", "topk", "trace", "transpose",
+    "tril", "triu", "trunc", "uint8", "unbind", "uniform", "unique", "unsqueeze", "unstack", "use_plugin",
+    "utils", "var", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
 
-def __getattr__(name: str) -> _Any:
+def _late(name: str) -> _typing.Any:
     if name == "bfloat16":
         return _bfloat16()
     if name in _LATE_FUNCTIONS:
@@ -259,6 +262,10 @@ def __getattr__(name: str) -> _Any:
     if name in __all__:  # the public names that are left are modules
         return _import_module(f"oarlock.{name}")
     return _mounted_attributes(__name__)(name)
+
+
+if not _typing.TYPE_CHECKING:  # so that a misspelt name is a type error
+    __getattr__ = _late
 
 
 def __dir__() -> list[str]:

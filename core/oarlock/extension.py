@@ -11,22 +11,17 @@ from oarlock._kernel.dtypes import DTypeLike, is_float
 from oarlock._kernel.exchange import move_in_place
 from oarlock._kernel.files import file_path, write_atomically
 from oarlock._kernel.introspection import is_symbolic, program_of, storage_of, tensor_of
-from oarlock._kernel.jit.saving import fire_save_pre_hooks, translate
+from oarlock._kernel.jit.saving import saving, translate
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.op import Op
+from oarlock._kernel.ops.elementwise import unbroadcast
 from oarlock._kernel.ops.inplace import assign_rows, only_if
 from oarlock._kernel.ops.registry import find_op
 from oarlock._kernel.ops.training import by_mode
 from oarlock._kernel.plugins.discovery import PluginRecord
 from oarlock._kernel.plugins.manager import notify
 from oarlock._kernel.plugins.namespaces import lazy_attributes
-from oarlock._kernel.plugins.offers import (
-    fleets,
-    list_plugins,
-    model_format_for,
-    plugin_commands,
-    startup_strategies,
-)
+from oarlock._kernel.plugins.offers import absent_plugins_hint, list_plugins, offers
 from oarlock._kernel.randomness import host_generator, next_seed
 from oarlock._kernel.shapes import (
     Shape,
@@ -77,6 +72,7 @@ __all__ = [
     "Spec",
     "Storage",
     "Value",
+    "absent_plugins_hint",
     "as_shape",
     "assign_rows",
     "broadcast_shapes",
@@ -90,8 +86,6 @@ __all__ = [
     "file_path",
     "find_op",
     "find_pattern",
-    "fire_save_pre_hooks",
-    "fleets",
     "fuse_elementwise",
     "host_generator",
     "is_float",
@@ -105,14 +99,13 @@ __all__ = [
     "lifetimes",
     "list_plugins",
     "merge_runs",
-    "model_format_for",
     "move_in_place",
     "named",
     "next_seed",
     "notify",
+    "offers",
     "on_every_call",
     "only_if",
-    "plugin_commands",
     "plugin_state",
     "plugin_state_restorers",
     "product_weight",
@@ -123,13 +116,14 @@ __all__ = [
     "resolve",
     "rewrite_for_training",
     "same_size",
+    "saving",
     "set_global_initializer",
     "share_memory",
     "smaller",
-    "startup_strategies",
     "storage_of",
     "tensor_of",
     "translate",
+    "unbroadcast",
     "weight_use",
     "write_atomically",
 ]

@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
 
 Array: TypeAlias = Any
-"""A backend's own array type. Core passes these around and never looks inside."""
+"""A backend's own array type. Core passes these around, and reads only their `shape`."""
 
 Kernel: TypeAlias = Callable[..., Any]
-"""`kernel(*arrays, **attributes)` returns an array, or a sequence of them for an op with several results.
+"""`kernel(*arrays, **attributes)` returns an array, or a list of them for an op with several results.
 
-It never writes to its inputs, and returns memory shared with them only if the op has the `view` trait.
+It never writes to its inputs (but for `assign_rows`), and returns memory shared with them only if the op
+has the `view` trait.
 """
+
+MaskAlgorithm: TypeAlias = Callable[..., Any]
+"""Chooses the weights to keep in one matrix. `oarlock_mask_algorithms` gives its arguments and results."""
 
 
 class Backend(Protocol):
@@ -41,10 +45,10 @@ class Backend(Protocol):
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
-        """Kernels by op name. A composite op without one runs as its decomposition."""
+        """Kernels by op name, read on first use. A composite op without one runs as its decomposition."""
 
     def from_numpy(self, array: NDArray[Any], /) -> Array:
-        """Put a host array on the device. The result may share its memory."""
+        """Put a host array, which may be read-only or strided, on the device. They may share memory."""
 
     def to_numpy(self, array: Array, /) -> NDArray[Any]:
         """Bring an array to the host. The result may share its memory."""

@@ -8,6 +8,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping, Sequence
+    from contextlib import ExitStack
 
     import click
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         Backend,
         Collective,
         Kernel,
+        MaskAlgorithm,
         ModelFormat,
         ParameterState,
         PlanCompiler,
@@ -37,6 +39,7 @@ __all__ = [
     "oarlock_gradient",
     "oarlock_kernels",
     "oarlock_load_post",
+    "oarlock_mask_algorithms",
     "oarlock_model_formats",
     "oarlock_namespaces",
     "oarlock_ops",
@@ -54,23 +57,23 @@ hookimpl = pluggy.HookimplMarker("oarlock")
 _hookspec = pluggy.HookspecMarker("oarlock")
 
 
-# What a plugin brings. These are asked on first need, and again only after the set of plugins changes.
+# What a plugin brings. Answers may be kept until the set of plugins changes.
 
 
 @_hookspec
 def oarlock_unavailable() -> str | None:
-    """Say why this plugin cannot do its job here, and the remedy, for `oarlock plugins`.
+    """Say why this plugin cannot do its job here, and the remedy, when plugins are listed.
 
-    Each plugin answers for itself. `None` means that it is available.
+    Each plugin answers for itself, so answers are not combined. `None` means that it is available.
     """
 
 
 @_hookspec
 def oarlock_backends(device: str | None) -> Iterable[Backend] | None:
-    """Offer devices to compute on. `device` is the name that is looked for, or `None` when all are listed.
+    """Offer devices to compute on, when one is first used or all are listed.
 
-    A plugin whose devices are costly to find may answer only for its own names, and raise for one of those
-    to say what is missing.
+    `device` is the name that is looked for, or `None` for a listing. A plugin whose devices are costly to
+    find may answer only for its own names, and raise for one of those to say what is missing.
 
     All answers are merged, and two backends for one device are an error. `None` offers nothing.
     """
@@ -78,7 +81,7 @@ def oarlock_backends(device: str | None) -> Iterable[Backend] | None:
 
 @_hookspec
 def oarlock_ops() -> Iterable[Op] | None:
-    """Declare new ops, so that saved models can name them.
+    """Declare new ops, when a model that has one is first saved or loaded.
 
     All answers are merged, and two ops with one name are an error. `None` declares nothing.
     """
@@ -88,8 +91,9 @@ def oarlock_ops() -> Iterable[Op] | None:
 def oarlock_kernels(backend: Backend) -> Mapping[str, Kernel] | None:
     """Add kernels to `backend`, by op name, when its device is first used.
 
-    They take precedence over the backend's own. Two plugins with a kernel for one op are an error.
-    `None` adds nothing.
+    They take precedence over the backend's own.
+
+    All answers are merged, and two kernels for one op are an error. `None` adds nothing.
     """
 
 
@@ -103,20 +107,44 @@ def oarlock_plan_compiler(backend: Backend) -> PlanCompiler | None:
 
 @_hookspec
 def oarlock_namespaces() -> Mapping[str, str] | None:
-    """Mount modules inside oarlock: `{"oarlock.incubate.mine": "my_package"}`.
+    """Mount modules inside oarlock, when a name that oarlock lacks is first looked up.
 
-    `"my_package:Name"` mounts one object. The module is imported when the name is first used. All answers
-    are merged, and two for one name are an error. `None` mounts nothing. An unavailable plugin should still
-    answer, so that using a name can say what is missing.
+    The answer is like `{"oarlock.incubate.mine": "my_package"}`, and `"my_package:Name"` mounts one object.
+    A name goes directly under `oarlock`, `oarlock.static`, `oarlock.device` or `oarlock.incubate`, and never
+    replaces one of their own. The module is imported when its name is used. An unavailable plugin should
+    still answer, so that using a name can say what is missing.
+
+    All answers are merged, and two for one name are an error. `None` mounts nothing.
     """
 
 
 @_hookspec
 def oarlock_parameter_state() -> Mapping[str, ParameterState] | None:
-    """Put what this plugin keeps for parameters into checkpoints, under a prefix such as "asp".
+    """Put what this plugin keeps for parameters into checkpoints, when one is first made or restored.
 
-    It becomes part of `Optimizer.state_dict` and `static.save`. All answers are merged, and two for one
-    prefix are an error. `None` adds nothing.
+    It becomes part of `Optimizer.state_dict` and `static.save`, under a prefix such as "asp".
+
+    All answers are merged, and two for one prefix are an error. `None` adds nothing.
+    """
+
+
+@_hookspec
+def oarlock_mask_algorithms() -> Mapping[str, MaskAlgorithm] | None:
+    """Offer choices for `mask_algo` by name, when a model is pruned.
+
+    Each is a function that prunes one matrix, and takes by name those it needs of these NumPy values:
+
+    - `weight`: floats of shape `[inputs, outputs]`. A convolution comes as several such matrices.
+    - `keep` and `m`: at most `keep` may stay of each `m` neighbouring rows of a column. The last group may
+      be short.
+    - `gram`: XᵀX of the layer's inputs X. An algorithm that takes it needs `calibration`.
+    - `drift`: XᵀD, where D is what the dense model's results have that X times `weight` lacks, now that
+      the earlier layers are pruned.
+
+    It returns a bool mask of the weight's shape; or `(mask, values)`, to change the kept weights too; or
+    `(mask, values, target)`, where `target` is the dense weight to report the error against.
+
+    All answers are merged, and two for one name are an error. `None` offers nothing.
     """
 
 
@@ -130,7 +158,9 @@ def oarlock_commands() -> Iterable[click.Command] | None:
 
 @_hookspec
 def oarlock_model_formats() -> Mapping[str, ModelFormat] | None:
-    """Let the `oarlock` command read and write more kinds of model file, by extension: `{".mine": format}`.
+    """Offer kinds of model file, when `oarlock prune`, `inspect` or `bench` opens one.
+
+    They go by extension: `{".mine": format}`.
 
     All answers are merged, and two for one extension are an error. `None` offers nothing.
     """
@@ -138,7 +168,9 @@ def oarlock_model_formats() -> Mapping[str, ModelFormat] | None:
 
 @_hookspec
 def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy]] | None:
-    """Offer startup strategies by name, each as a class that is built with the run's context.
+    """Offer startup strategies by name, when a runner's config is checked and run.
+
+    Each is a class that is built with the run's context.
 
     All answers are merged, and two for one name are an error. `None` offers nothing.
     """
@@ -146,10 +178,12 @@ def oarlock_startup_strategies() -> Mapping[str, Callable[[Any], StartupStrategy
 
 @_hookspec
 def oarlock_fleets() -> Mapping[str, type[Any]] | None:
-    """Offer ways for processes to train together, by `fleet_mode`, as subclasses of `oarlock.runner.Fleet`.
+    """Offer ways for processes to train together, when a runner's config is checked and run.
 
-    Offer a startup strategy of the same name too. All answers are merged, and two for one name are an
-    error. `None` offers nothing.
+    They are subclasses of `oarlock.runner.Fleet`, by `fleet_mode`. Offer a startup strategy of the same name
+    too.
+
+    All answers are merged, and two for one name are an error. `None` offers nothing.
     """
 
 
@@ -180,7 +214,9 @@ def oarlock_reduce(tensor: Tensor) -> None:
     """React to a leaf whose `.grad` has been updated.
 
     Fires once for each leaf in each outermost backward, after the leaf's own reduce hooks, eagerly and on
-    every run of a plan. All implementations run, and results are ignored.
+    every run of a plan.
+
+    All implementations run, and results are ignored, so return `None`.
     """
 
 
@@ -189,13 +225,20 @@ def oarlock_backward_final(leaves: Sequence[Tensor]) -> None:
     """React to the end of the outermost backward; `leaves` are the tensors whose `.grad` it updated.
 
     Fires after all reduce hooks and the one-shot final hooks, eagerly and on every run of a plan. The
-    optimizer uses whatever is left in `.grad`. All implementations run, and results are ignored.
+    optimizer uses whatever is left in `.grad`.
+
+    All implementations run, and results are ignored, so return `None`.
     """
 
 
 @_hookspec
 def oarlock_optimizer_step_pre(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    """Extend an optimizer's step, before it updates `parameters`. Otherwise as `oarlock_optimizer_step`."""
+    """Extend an optimizer's step, before it updates `parameters`.
+
+    Like `oarlock_optimizer_step`, it runs on every eager step, and once for a Program.
+
+    All implementations run, and results are ignored, so return `None`.
+    """
 
 
 @_hookspec
@@ -204,18 +247,24 @@ def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -
 
     This is part of the step's definition, so write it in oarlock's ops. It runs on every eager step. For
     a Program it runs once, inside `minimize`, and the ops that it records are compiled with the update.
-    All implementations run, and results are ignored.
+    All implementations run, and results are ignored, so return `None`.
     """
 
 
 @_hookspec
 def oarlock_save_pre(
-    layer: Layer, input_spec: Sequence[InputSpec | Tensor] | None, configs: dict[str, Any]
+    layer: Layer,
+    input_spec: Sequence[InputSpec | Tensor] | None,
+    configs: dict[str, Any],
+    afterwards: ExitStack,
 ) -> None:
     """Inspect or edit `layer` and `configs` before `jit.save`, or an export, traces.
 
     Fires after the functions given to `jit.register_save_pre_hook`. An exception stops the save before
-    anything is written. All implementations run, and results are ignored.
+    anything is written. To edit the layer for the file alone, give what undoes that to
+    `afterwards.callback`; it is called when the save has ended or failed.
+
+    All implementations run, and results are ignored, so return `None`.
     """
 
 
@@ -223,5 +272,7 @@ def oarlock_save_pre(
 def oarlock_load_post(layer: TranslatedLayer) -> None:
     """Inspect or edit a model that `jit.load`, or an import, is about to return.
 
-    It fires again after that model's `set_state_dict`. All implementations run, and results are ignored.
+    It fires again after that model's `set_state_dict`.
+
+    All implementations run, and results are ignored, so return `None`.
     """

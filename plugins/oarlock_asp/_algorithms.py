@@ -1,10 +1,9 @@
-"""Choosing which weights to keep. Each algorithm maps magnitudes `[inputs, outputs]` to a boolean mask."""
+"""Keeping the largest weights. Each algorithm maps a weight `[inputs, outputs]` to a boolean mask."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,17 +18,18 @@ _LARGEST_EXHAUSTIVE_M = 5  # 2:5 has 2,040 patterns, and 3:6 has 297,200
 _SCORES_AT_ONCE = 1 << 22
 
 
-def mask_1d(scores: Scores, keep: int, m: int) -> Mask:
+def mask_1d(weight: Scores, keep: int, m: int) -> Mask:
     """Keep the largest of each `m` neighbouring inputs. Among equals, the later ones stay."""
-    inputs, outputs = scores.shape
-    groups = np.pad(scores, ((0, -inputs % m), (0, 0)), constant_values=-1).reshape(-1, m, outputs)
+    inputs, outputs = weight.shape
+    groups = np.pad(np.abs(weight), ((0, -inputs % m), (0, 0)), constant_values=-1).reshape(-1, m, outputs)
     mask = np.zeros(groups.shape, bool)
     np.put_along_axis(mask, np.argsort(groups, axis=1, kind="stable")[:, m - keep :], True, axis=1)
     return mask.reshape(-1, outputs)[:inputs]
 
 
-def mask_2d_greedy(scores: Scores, keep: int, m: int) -> Mask:
+def mask_2d_greedy(weight: Scores, keep: int, m: int) -> Mask:
     """In each m by m tile, take weights from the largest down while their row and column have room."""
+    scores = np.abs(weight)
     tiles = _as_tiles(scores, m)
     mask = np.zeros(tiles.shape, bool)
     each = np.arange(len(tiles))
@@ -43,8 +43,9 @@ def mask_2d_greedy(scores: Scores, keep: int, m: int) -> Mask:
     return _from_tiles(mask, scores.shape, m)
 
 
-def mask_2d_best(scores: Scores, keep: int, m: int) -> Mask:
+def mask_2d_best(weight: Scores, keep: int, m: int) -> Mask:
     """In each m by m tile, the pattern with `keep` in every row and column that keeps the most magnitude."""
+    scores = np.abs(weight)
     if m > _LARGEST_EXHAUSTIVE_M:
         tiles = _as_tiles(scores, m).reshape(-1, m, m)
         batches = np.array_split(tiles, -(-tiles.size // (_SCORES_AT_ONCE >> 6)))
@@ -56,11 +57,6 @@ def mask_2d_best(scores: Scores, keep: int, m: int) -> Mask:
     batches = np.array_split(tiles, -(-len(tiles) * len(patterns) // _SCORES_AT_ONCE))
     best = np.concatenate([(batch @ weights).argmax(axis=1) for batch in batches])
     return _from_tiles(patterns[best], scores.shape, m)
-
-
-ALGORITHMS: dict[str, Callable[[Scores, int, int], Mask]] = {
-    algorithm.__name__: algorithm for algorithm in (mask_1d, mask_2d_greedy, mask_2d_best)
-}
 
 
 @functools.cache

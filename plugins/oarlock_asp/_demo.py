@@ -15,7 +15,7 @@ from rich.table import Table
 
 import oarlock
 from oarlock import nn, static
-from oarlock.commands import latencies
+from oarlock_asp._command.timing import latencies
 from oarlock_asp._pruning import prune_model
 from oarlock_asp._training import decorate
 

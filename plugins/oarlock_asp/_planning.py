@@ -11,13 +11,13 @@ import numpy as np
 
 import oarlock
 from oarlock.extension import NMPattern, converting_inputs, eager_mode
-from oarlock_asp._algorithms import ALGORITHMS, Mask
+from oarlock_asp._algorithms import Mask
 from oarlock_asp._calibration.batches import input_spec_for, read_batches
-from oarlock_asp._calibration.methods import METHODS
 from oarlock_asp._calibration.padding import MaskInput, find_mask_input
 from oarlock_asp._calibration.spool import Spool
 from oarlock_asp._calibration.walk import Walk
 from oarlock_asp._graph import graph_of, likely_input_spec
+from oarlock_asp._offered import Algorithm, Solution, find_algorithm
 from oarlock_asp._permutation.applying import permuted
 from oarlock_asp._supported import MaskAlgo
 
@@ -39,7 +39,7 @@ class Request:
 
     keep: int
     m: int
-    algorithm: str
+    algorithm: Algorithm
     calibration: object = None
     mask_input: MaskInput | str | bool = True
     permute: bool = False
@@ -112,7 +112,7 @@ def plan_pruning(
         if batches.layouts:
             chosen = request.mask_input
             mask = chosen if isinstance(chosen, MaskInput) else find_mask_input(batches, chosen)
-            walk = Walk(graph, patterns, batches, mask, follows_dense=request.algorithm == "sparsegpt")
+            walk = Walk(graph, patterns, batches, mask, follows_dense="drift" in request.algorithm.takes)
         if request.permute:
             stack.enter_context(permuted(model, graph, patterns))
         if batches.layouts:
@@ -135,35 +135,31 @@ def _from_statistics(weight: Weight, statistics: Statistics, request: Request) -
             f"{weight.names[-1]} saw no sample, so nothing was pruned: the batches are empty, or all "
             "padding. A mask input that is 0 at real positions is given as NAME=0"
         )
-    if request.algorithm not in METHODS:
-        mask = _by_magnitude(weight.parameter.numpy(), matrices.pattern, request.algorithm)
-        error = statistics.relative_error(statistics.weight * matrices.of(mask), statistics.weight)
-        return Planned(weight, matrices.pattern, mask, error=error)
+    if not request.algorithm.is_calibrated:
+        planned = _without_samples(weight, matrices.pattern, request.algorithm)
+        kept = statistics.weight if planned.values is None else matrices.of(planned.values)
+        error = statistics.relative_error(kept * matrices.of(planned.mask), statistics.weight)
+        return attrs.evolve(planned, error=error)
     parts = zip(statistics.weight, statistics.gram, statistics.drift, strict=True)
-    solutions = [METHODS[request.algorithm](*one, request.keep, request.m) for one in parts]
-    masks, values, targets = map(np.stack, zip(*solutions, strict=True))
-    changed = (
-        matrices.as_weight(values).astype(weight.parameter.dtype)
-        if request.algorithm == "sparsegpt"
-        else None
+    solutions = [
+        request.algorithm.solve(matrix, request.keep, request.m, gram=gram, drift=drift)
+        for matrix, gram, drift in parts
+    ]
+    masks, values = np.stack([one.mask for one in solutions]), _new_values(solutions, statistics.weight)
+    error = statistics.relative_error(
+        statistics.weight * masks if values is None else values, np.stack([one.target for one in solutions])
     )
-    return Planned(
-        weight,
-        matrices.pattern,
-        matrices.as_weight(masks),
-        changed,
-        statistics.relative_error(values, targets),
-    )
+    changed = None if values is None else matrices.as_weight(values).astype(weight.parameter.dtype)
+    return Planned(weight, matrices.pattern, matrices.as_weight(masks), changed, error)
 
 
 def _from_values(weight: Weight, pattern: NMPattern | None, request: Request) -> Planned:
     values, name = weight.parameter.numpy(), weight.names[-1]
-    algorithm = request.algorithm if request.algorithm in ALGORITHMS else "mask_1d"
+    algorithm = find_algorithm("mask_1d") if request.algorithm.is_calibrated else request.algorithm
     if weight.function is not None:
         zeros = request.m - request.keep
-        results = weight.function(
-            values, request.m, zeros, MaskAlgo[algorithm.upper()], weight.parameter.name
-        )
+        as_enum = MaskAlgo.__members__.get(algorithm.name.upper(), MaskAlgo.MASK_1D)
+        results = weight.function(values, request.m, zeros, as_enum, weight.parameter.name)
         if not isinstance(results, tuple | list) or [np.shape(one) for one in results] != [values.shape] * 2:
             raise ValueError(
                 f"nothing was pruned: the pruning_func for {name} must return the pruned weight "
@@ -183,12 +179,27 @@ def _from_values(weight: Weight, pattern: NMPattern | None, request: Request) ->
             f"{name} is pruned by magnitude, since no product or convolution reads it directly in eval mode",
             stacklevel=4,
         )
-    return Planned(weight, pattern, _by_magnitude(values, pattern, algorithm))
+    return _without_samples(weight, pattern, algorithm)
 
 
-def _by_magnitude(values: NDArray[Any], pattern: NMPattern, algorithm: str) -> Mask:
-    scores = np.abs(np.moveaxis(values, pattern.axis, 0)).astype(np.promote_types(values.dtype, "float32"))
+def _without_samples(weight: Weight, pattern: NMPattern, algorithm: Algorithm) -> Planned:
+    dtype = weight.parameter.dtype
+    turned = np.moveaxis(weight.parameter.numpy(), pattern.axis, 0).astype(np.promote_types(dtype, "float32"))
     # A convolution has a matrix of inputs by outputs for each position in its window.
-    matrices = np.moveaxis(scores.reshape(*scores.shape[:2], -1), 2, 0)
-    mask = np.stack([ALGORITHMS[algorithm](matrix, pattern.keep, pattern.m) for matrix in matrices], axis=2)
-    return np.ascontiguousarray(np.moveaxis(mask.reshape(scores.shape), 0, pattern.axis))
+    matrices = np.moveaxis(turned.reshape(*turned.shape[:2], -1), 2, 0)
+
+    def as_weight(stacked: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(
+            np.moveaxis(np.moveaxis(stacked, 0, 2).reshape(turned.shape), 0, pattern.axis)
+        )
+
+    solutions = [algorithm.solve(matrix, pattern.keep, pattern.m) for matrix in matrices]
+    mask, values = as_weight(np.stack([one.mask for one in solutions])), _new_values(solutions, matrices)
+    return Planned(weight, pattern, mask, None if values is None else as_weight(values).astype(dtype))
+
+
+def _new_values(solutions: Sequence[Solution], matrices: NDArray[Any]) -> NDArray[Any] | None:
+    if all(one.values is None for one in solutions):
+        return None
+    pairs = zip(solutions, matrices, strict=True)
+    return np.stack([matrix * one.mask if one.values is None else one.values for one, matrix in pairs])

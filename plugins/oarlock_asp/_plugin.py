@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock.nn import Layer
     from oarlock.optimizer import Optimizer
+    from oarlock_hookspecs import MaskAlgorithm, ModelFormat
 
 
 @hookimpl
@@ -28,10 +29,27 @@ def oarlock_namespaces() -> dict[str, str]:
 
 @hookimpl
 def oarlock_commands() -> list[click.Command]:
-    from oarlock_asp._command.options import prune
+    from oarlock_asp._command.bench import bench
+    from oarlock_asp._command.inspection import inspect
+    from oarlock_asp._command.prune import prune
     from oarlock_asp._demo import demo
 
-    return [demo, prune]
+    return [bench, demo, inspect, prune]
+
+
+@hookimpl
+def oarlock_model_formats() -> dict[str, ModelFormat]:
+    from oarlock_asp._command.models import OwnFormat
+
+    return {".oarlock": OwnFormat()}
+
+
+@hookimpl
+def oarlock_mask_algorithms() -> dict[str, MaskAlgorithm]:
+    from oarlock_asp._algorithms import mask_1d, mask_2d_best, mask_2d_greedy
+    from oarlock_asp._calibration.methods import sparsegpt, wanda
+
+    return {one.__name__: one for one in (mask_1d, mask_2d_greedy, mask_2d_best, wanda, sparsegpt)}
 
 
 @hookimpl

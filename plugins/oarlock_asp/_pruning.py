@@ -10,10 +10,9 @@ import numpy as np
 import oarlock
 from oarlock.extension import is_float, storage_of
 from oarlock.static import Program
-from oarlock_asp._algorithms import ALGORITHMS
-from oarlock_asp._calibration.methods import METHODS
 from oarlock_asp._exclusions import without_excluded
 from oarlock_asp._masks import state_name, store, stored
+from oarlock_asp._offered import find_algorithm, mask_algorithms
 from oarlock_asp._planning import Planned, Request, plan_pruning
 from oarlock_asp._training import KEEPS_HIDDEN, MOVING_PATTERNS, warn_of_undecorated
 from oarlock_asp._weights import Weight, weights_of
@@ -26,10 +25,6 @@ if TYPE_CHECKING:
     from oarlock import Tensor
     from oarlock.nn import Layer
     from oarlock.static import InputSpec
-
-
-class UnknownAlgorithmError(ValueError, AssertionError):
-    """A `mask_algo` that does not exist. Paddle raises `AssertionError` for this."""
 
 
 def prune_model(
@@ -53,6 +48,7 @@ def prune_model(
         m: The size of a group.
         mask_algo: By magnitude: "mask_1d", or "mask_2d_greedy" or "mask_2d_best", whose pattern holds along
             both axes. With `calibration`: "wanda", or "sparsegpt", which also updates the kept weights.
+            Plugins may offer more.
         with_mask: Whether decorated optimizers keep these zeros.
         keep: In place of `n`, the weights that each group keeps.
         calibration: Batches of sample inputs, read once. Each is an array, a tuple of the arguments of
@@ -67,19 +63,19 @@ def prune_model(
     """
     weights = without_excluded(weights_of(model), model)
     kept = _kept_in_group(n, keep, m)
-    if mask_algo not in (known := [*ALGORITHMS, *METHODS]):
-        raise UnknownAlgorithmError(f"there is no mask_algo {mask_algo!r}; choose from {known}")
-    if mask_algo in METHODS and calibration is None:
+    algorithm = find_algorithm(mask_algo)
+    if algorithm.is_calibrated and calibration is None:
         raise ValueError(f"mask_algo={mask_algo!r} needs sample inputs; pass calibration=batches")
-    if mask_algo not in METHODS and (calibration is not None or isinstance(mask_input, str)):
+    if not algorithm.is_calibrated and (calibration is not None or isinstance(mask_input, str)):
         raise ValueError(
-            f"mask_algo={mask_algo!r} uses no sample inputs; leave them out, or choose from {list(METHODS)}"
+            f"mask_algo={mask_algo!r} uses no sample inputs; leave them out, or choose from "
+            f"{mask_algorithms(calibrated=True)}"
         )
     if isinstance(model, Program):
         _require_recorded_pattern(model, weights, kept, m)
 
     # Every mask is found before any weight changes, so that an error leaves the model as it was.
-    request = Request(kept, int(m), mask_algo, calibration, mask_input, bool(permute), input_spec)
+    request = Request(kept, int(m), algorithm, calibration, mask_input, bool(permute), input_spec)
     with oarlock.device.device_guard(weights[0].parameter.place if weights else oarlock.get_device()):
         planned = plan_pruning(model, [weight for weight in weights if _is_prunable(weight)], request)
     if not planned:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from oarlock import Tensor
 
-Decorated = TypeVar("Decorated", bound=Optimizer)
+Decorated = TypeVar("Decorated")  # unbound, since a wrapper such as AMP's is only registered as an Optimizer
 
 KEEPS_HIDDEN = "asp.keeps_hidden"  # on a parameter: pruning hides its values, and does not drop them
 MOVING_PATTERNS = "asp.moving_patterns"  # on a Program: what SR-STE keeps of how many, by parameter name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from oarlock.extension import fleets
+from oarlock.extension import offers
 from oarlock_mpi._plugin import oarlock_unavailable
 from oarlock_startup import SingleStartup
 
@@ -16,7 +16,7 @@ def _join(context: Context, mode: str) -> None:
     if context.fleet_mode is None:
         if reason := oarlock_unavailable():
             raise ImportError(reason)
-        context.fleet_mode, context.fleet = mode, fleets()[mode](context)
+        context.fleet_mode, context.fleet = mode, offers("oarlock_fleets")[mode](context)
         context.fleet.prepare()
     elif context.fleet_mode != mode:
         raise ValueError(f"this strategy needs fleet_mode {mode}, and the run has {context.fleet_mode}")

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oarlock.extension import file_path, fire_save_pre_hooks, notify, translate
+from oarlock.extension import file_path, notify, saving, translate
 
 if TYPE_CHECKING:
     import os
@@ -62,10 +62,10 @@ def export(
     from oarlock_onnx._exporting import export_model
 
     target = file_path(path, ".onnx")
-    fire_save_pre_hooks(layer, input_spec, configs)
-    if configs:
-        raise ValueError(f"onnx.export has no config {next(iter(configs))!r}; leave it out")
-    export_model(translate(layer, input_spec), target, opset_version)
+    with saving(layer, input_spec, configs):
+        if configs:
+            raise ValueError(f"onnx.export has no config {next(iter(configs))!r}; leave it out")
+        export_model(translate(layer, input_spec), target, opset_version)
 
 
 def supported_ops() -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import oarlock
 from oarlock import static
-from oarlock.extension import fleets, list_plugins, startup_strategies
+from oarlock.extension import list_plugins, offers
 from oarlock_runner._building import Builder
 from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths, last_epoch_in
 from oarlock_runner._config.document import Document, Place
@@ -134,7 +134,7 @@ def _check_offers(builder: Builder, runner: RunnerConfig) -> None:
     document = builder.config.document
     absent = [f"{one.name} is {one.state} ({one.reason})" for one in list_plugins() if one.state != "active"]
     hint = f". Of the installed plugins, {'; '.join(absent)}" if absent else ""
-    strategies, modes = startup_strategies(), fleets()
+    strategies, modes = offers("oarlock_startup_strategies"), offers("oarlock_fleets")
     if runner.is_fleet and runner.fleet_mode not in modes:
         problem = f"{runner.fleet_mode!r} is none of {list(modes)}; {nearest(runner.fleet_mode, modes)}{hint}"
         document.reject((*runner.place, "fleet_mode"), problem)
@@ -148,6 +148,11 @@ def _check_offers(builder: Builder, runner: RunnerConfig) -> None:
         document.reject((*runner.place, "startup"), problem)
     if runner.asp and not hasattr(oarlock.incubate, "asp"):
         document.reject((*runner.place, "asp"), f"this needs the asp plugin{hint}")
+    elif runner.asp and runner.asp.mask_algo not in (
+        known := oarlock.incubate.asp.mask_algorithms(calibrated=False)
+    ):
+        problem = f"{runner.asp.mask_algo!r} is none of {known}; {nearest(runner.asp.mask_algo, known)}"
+        document.reject((*runner.asp.place, "mask_algo"), problem)
     with _blaming(document, (*runner.place, "device")):
         try:
             static.Executor(runner.device)

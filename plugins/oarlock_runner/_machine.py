@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import oarlock
 from oarlock import static
-from oarlock.extension import eager_mode, fleets, startup_strategies
+from oarlock.extension import eager_mode, offers
 from oarlock_runner._context import Context
 from oarlock_runner._epochs import Epochs
 from oarlock_runner._saving import Saver
@@ -46,7 +46,10 @@ class Machine:
             oarlock.set_device(runner.device)
             oarlock.seed(runner.seed)
             if runner.is_fleet:
-                context.fleet_mode, context.fleet = runner.fleet_mode, fleets()[runner.fleet_mode](context)
+                context.fleet_mode, context.fleet = (
+                    runner.fleet_mode,
+                    offers("oarlock_fleets")[runner.fleet_mode](context),
+                )
                 if "worker_num" in runner.given and runner.worker_num != context.fleet.workers:
                     context.say(f"worker_num has no effect; the launcher started {context.fleet.workers}")
             stack.enter_context(self._saver.claiming_folders())
@@ -120,7 +123,7 @@ class Machine:
         context.status = "startup_pass"
 
     def _startup(self, context: Context) -> None:
-        startup_strategies()[self._runner.strategy](context).startup(context)
+        offers("oarlock_startup_strategies")[self._runner.strategy](context).startup(context)
 
     def _train(self, context: Context) -> None:
         (self._epochs.evaluate if self._runner.is_infer else self._epochs.train)()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oarlock.commands import plain_errors
-from oarlock.extension import fleets
+from oarlock.extension import offers
 from oarlock_runner._building import Builder
 from oarlock_runner._checking import check
 from oarlock_runner._machine import Machine
@@ -26,13 +26,18 @@ def run_config(config: Config, log_json: str | os.PathLike[str] | None) -> list[
     if log is not None:
         log.parent.mkdir(parents=True, exist_ok=True)
         _end_last_line(log)  # now, so that a bad path does not fail after an epoch
-    site = next((fleets()[runner.fleet_mode] for runner in mode if runner.kind == "cluster_train"), None)
+    site = next(
+        (offers("oarlock_fleets")[runner.fleet_mode] for runner in mode if runner.kind == "cluster_train"),
+        None,
+    )
     with contextlib.nullcontext(0) if site is None else site.job() as process:
         for runner in mode:
             reporter = Reporter(log, terminal_width())
             if runner.kind == "local_cluster_train":
                 work = functools.partial(_in_a_rank, builder.config, runner, reporter)
-                records += fleets()[runner.fleet_mode].launch(work, runner.worker_num, runner.server_num)
+                records += offers("oarlock_fleets")[runner.fleet_mode].launch(
+                    work, runner.worker_num, runner.server_num
+                )
             elif runner.is_fleet or process == 0:
                 Machine(builder, runner, reporter).run()
                 records += reporter.records

@@ -23,7 +23,7 @@ _PART_BYTES = 1 << 23
 
 @attrs.define(eq=False)
 class SavedPhase:
-    """docs/checkpoints.md specifies what is stored. `Checkpoint.phase_for` gives one, and fleets write them.
+    """docs/formats.md specifies what is stored. `Checkpoint.phase_for` gives one, and fleets write them.
 
     Attributes:
         folder: Where the parts are.

@@ -1,5 +1,6 @@
 """Ops that are one op only in eager mode behave as their parts do."""
 
+import types
 import warnings
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import oarlock
 from helpers import assert_close, leaf, mlp, normal
 from oarlock import static
+from oarlock._kernel import dispatch
 from oarlock.nn import functional as F
 
 
@@ -71,3 +73,13 @@ def test_kernels_neither_follow_nor_change_numpys_error_state():
     with np.errstate(all="raise"), warnings.catch_warnings(action="error"):
         assert (oarlock.ones([2]) / 0).tolist() == [np.inf] * 2
         assert np.geterr()["divide"] == "raise"
+
+
+@pytest.mark.parametrize(("added", "runs_as_parts"), [("exp", True), ("an_op_of_its_own", False)])
+def test_only_a_kernel_that_could_be_a_part_splits_them(added, runs_as_parts, oarlock_plugins, monkeypatch):
+    hook = oarlock.hookimpl(lambda: {added: np.exp})
+    oarlock_plugins.register(types.SimpleNamespace(oarlock_kernels=hook))
+    split, decompose = [], dispatch.decompose
+    monkeypatch.setattr(dispatch, "decompose", lambda op, *rest: split.append(op) or decompose(op, *rest))
+    F.cross_entropy(leaf(normal(3, 4)), oarlock.to_tensor([0, 1, 3]))
+    assert bool(split) == runs_as_parts

@@ -81,3 +81,23 @@ def test_an_exception_stops_the_save(save, tmp_path):
         save()
     assert "refuse" in raised.value.__notes__[0]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "write", [jit.save, lambda *given, **configs: oarlock.onnx.export(*given, **configs)]
+)
+def test_a_plugins_edit_can_be_for_the_file_alone(write, oarlock_plugins, tmp_path):
+    class Zeroing:
+        @hookimpl
+        def oarlock_save_pre(self, layer, afterwards):
+            afterwards.callback(layer.weight.set_value, layer.weight.numpy())
+            layer.weight.set_value(layer.weight * 0)
+
+    oarlock_plugins.register(Zeroing())
+    layer = oarlock.nn.Linear(4, 2)
+    with pytest.raises(ValueError, match="misspelt"):
+        write(layer, tmp_path / "model", SPEC, misspelt=True)
+    write(layer, tmp_path / "model", SPEC)
+    (file,) = tmp_path.iterdir()
+    assert not (jit.load if write is jit.save else oarlock.onnx.load)(file)(oarlock.ones([1, 4])).any()
+    assert layer.weight.numpy().all()

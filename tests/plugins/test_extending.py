@@ -8,7 +8,7 @@ import pytest
 import oarlock
 from helpers import assert_close, kernels, leaf, mlp, normal, prepare, run_as_plan
 from oarlock import hookimpl, jit, nn, static
-from oarlock.extension import Op, startup_strategies
+from oarlock.extension import Op, offers
 from oarlock_numpy import array_kernels
 
 SINE = Op(
@@ -49,7 +49,7 @@ def test_new_ops_work_eagerly_in_plans_and_in_files(engine, tmp_path):
         assert_close(run_as_plan(value_and_gradient, x), expected)
         jit.save(Wave(), tmp_path / "wave", [static.InputSpec([None, 5])])
         assert_close(jit.load(tmp_path / "wave")(x), expected[0])
-    with pytest.raises(ValueError, match=r"no op 'silu'.*plugin"):
+    with pytest.raises(ValueError, match=r"needs the op 'silu' from plugin 'NewOps'"):
         jit.load(tmp_path / "wave")
     with pytest.raises(NotImplementedError, match=r"no kernel for 'sine'.*oarlock_kernels"):
         Wave()(oarlock.to_tensor(x))
@@ -137,16 +137,16 @@ def test_startup_strategies_are_merged_and_clashes_are_named(oarlock_plugins):
     def offering(**strategies):
         return types.SimpleNamespace(oarlock_startup_strategies=hookimpl(lambda: strategies))
 
-    shipped = startup_strategies()
+    shipped = offers("oarlock_startup_strategies")
     assert sorted(shipped) == ["collective", "finetune", "infer", "ps", "single"]
     oarlock_plugins.register(offering(warm=dict), "first")
     oarlock_plugins.register(offering(cold=list), "second")
-    assert startup_strategies() == {**shipped, "warm": dict, "cold": list}
+    assert offers("oarlock_startup_strategies") == {**shipped, "warm": dict, "cold": list}
     oarlock_plugins.register(offering(warm=set), "third")
     with pytest.raises(
         RuntimeError, match="'first' and plugin 'third' both offer the startup strategy 'warm'"
     ):
-        startup_strategies()
+        offers("oarlock_startup_strategies")
 
 
 def test_an_optimizer_step_hook_is_part_of_the_plan(engine, oarlock_plugins):

@@ -1,5 +1,8 @@
 """Discovery, faults and `oarlock plugins`."""
 
+import importlib
+import types
+
 import pluggy
 import pytest
 from click.testing import CliRunner
@@ -11,6 +14,17 @@ from oarlock._cli import main
 from oarlock.extension import isolated, list_plugins
 
 WORKING = "import oarlock\n@oarlock.hookimpl\ndef oarlock_gradient(grad):\n    return grad * 2\n"
+REGISTERS_AND_FAILS = """
+import types
+oarlock.get_plugin_manager().register(types.SimpleNamespace(oarlock_gradient=oarlock_gradient))
+oarlock.jit.register_save_pre_hook(lambda *_: 1 / 0)
+raise OSError("halfway")
+"""
+USES_OARLOCK = f"""
+from oarlock.startup import StartupBase
+import oarlock
+ONE = oarlock.ones([1]).item()
+{WORKING}"""
 
 
 @pytest.fixture
@@ -25,6 +39,7 @@ def install(tmp_path, monkeypatch):
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
         (info / "entry_points.txt").write_text(f"[oarlock]\n{name} = {module}\n")
         monkeypatch.syspath_prepend(tmp_path)
+        return module
 
     return install
 
@@ -63,19 +78,80 @@ def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
         (WORKING + "@oarlock.hookimpl\ndef oarlock_reduse(): pass", "did you mean oarlock_reduce"),
         (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(colour): pass", "colour"),
         (WORKING + "def oarlock_reduce(): pass", "mark oarlock_reduce"),
+        (WORKING + "def oarlock_reduse(): pass", "mark oarlock_reduse .* as oarlock_reduce"),
+        (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(tensor=None): pass", "never get tensor"),
+        (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(**all): pass", r"no argument \*\*all"),
+        (WORKING + "@oarlock.hookimpl\nasync def oarlock_reduce(): pass", "is async"),
+        (WORKING + "def (", "SyntaxError"),
+        ("raise SystemExit('bye')", "bye"),
+        (WORKING + REGISTERS_AND_FAILS, "halfway"),
     ],
 )
-def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, monkeypatch):
+def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, monkeypatch, tmp_path):
     install("stranger", "broken", source)
     with isolated():
         with pytest.warns(RuntimeWarning, match=f"(?s)'broken' of stranger 1.2.*{cause}") as warned:
             assert gradient_of_identity() == gradient_of_identity() == 1
         assert len(warned) == 1
+        oarlock.jit.save(oarlock.nn.Tanh(), tmp_path / "model", [oarlock.ones([1])])
         states = [record.state for record in list_plugins() if record.name != "cuda"]  # which needs a card
     assert states == ["active"] * 2 + ["failed"] + ["active"] * 6
     monkeypatch.setenv("OARLOCK_STRICT", "1")
     with isolated(), pytest.raises(RuntimeError, match="stranger"):
         oarlock.ones([1])
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_plugin_may_use_oarlock_and_later_plugins_while_it_is_imported(install, imported_first):
+    module = install("stranger", "early", USES_OARLOCK)
+    with isolated():
+        if imported_first:
+            importlib.import_module(module)
+        assert gradient_of_identity() == 2
+        names = [name for name, _ in oarlock.get_plugin_manager().list_name_plugin()]
+        assert names == sorted(names) == [record.name for record in list_plugins()]
+
+
+def test_a_class_is_refused_in_place_of_its_object(oarlock_plugins):
+    class Plugin:
+        @hookimpl
+        def oarlock_reduce(self):
+            pass
+
+    with pytest.raises(pluggy.PluginValidationError, match=r"as in Plugin\(\)"):
+        oarlock_plugins.register(Plugin)
+
+
+def test_a_clash_names_both_distributions_and_the_listing_still_works(install):
+    source = (
+        "import click, oarlock\n@oarlock.hookimpl\ndef oarlock_commands():\n    return [click.Command('x')]"
+    )
+    install("first", "one", source)
+    install("second", "two", source)
+    with isolated():
+        assert (
+            "'one' of first 1.2 and plugin 'two' of second 1.2 both" in CliRunner().invoke(main, ["x"]).output
+        )
+        assert CliRunner().invoke(main, ["plugins"]).exit_code == 0
+
+
+@pytest.mark.parametrize("hook", ["oarlock_fleets", "oarlock_commands"])
+def test_none_offers_nothing(hook, oarlock_plugins):
+    before = oarlock.extension.offers(hook)
+    oarlock_plugins.register(types.SimpleNamespace(**{hook: hookimpl(lambda: None)}))
+    assert oarlock.extension.offers(hook) == before
+
+
+def test_a_wrong_answer_names_its_plugin(install):
+    install("stranger", "odd", "import oarlock\n@oarlock.hookimpl\ndef oarlock_fleets():\n    return [dict]")
+    with isolated(), pytest.raises(TypeError, match=r"(?s)must return a dict.*plugin 'odd' of stranger"):
+        oarlock.extension.offers("oarlock_fleets")
+
+
+def test_a_missing_command_names_the_disabled_plugin(monkeypatch):
+    monkeypatch.setenv("OARLOCK_DISABLE", "asp")
+    with isolated():
+        assert "asp is disabled" in CliRunner().invoke(main, ["prune"]).output
 
 
 def test_two_plugins_of_one_name_are_both_named(install):

@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.state import current_device, overriding, process, thread
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    Arguments = ParamSpec("Arguments")
+    Rest = ParamSpec("Rest")
+    Result = TypeVar("Result", covariant=True)
+
+    class Named(Protocol[Arguments, Result]):
+        """Typing cannot add a keyword to a signature, so a call with `name=` is checked less."""
+
+        __name__: str
+
+        @overload
+        def __call__(self, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result: ...
+        @overload
+        def __call__(self, /, *arguments: Any, name: str | None, **options: Any) -> Result: ...
+        def __get__(
+            self: Named[Concatenate[Any, Rest], Result], tensor: Any, owner: Any
+        ) -> Named[Rest, Result]: ...
 
 
 def device_apart(arguments: Sequence[object]) -> str | None:
@@ -21,7 +37,7 @@ def device_apart(arguments: Sequence[object]) -> str | None:
     return None
 
 
-def named(function: Function) -> Function:
+def named(function: Callable[Arguments, Result]) -> Named[Arguments, Result]:
     """Give `function` Paddle's `name=` keyword, which names its (first) result for printing and fetching.
 
     The tensors that it makes for itself, such as a mask, are made beside its first argument.
@@ -32,7 +48,7 @@ def named(function: Function) -> Function:
         if process.has_other_devices and (device := device_apart(arguments or [*options.values()])):
             with overriding(thread, device=device):
                 return call(*arguments, name=name, **options)
-        result = function(*arguments, **options)
+        result: Any = function(*arguments, **options)
         if name is None:
             return result
         if not isinstance(name, str):
@@ -44,7 +60,7 @@ def named(function: Function) -> Function:
         first._rename(name)
         return type(result)([first, *result[1:]]) if several else first
 
-    return cast("Function", call)
+    return cast("Named[Arguments, Result]", call)
 
 
 def require_choice(argument: str, value: object, *choices: object) -> None:

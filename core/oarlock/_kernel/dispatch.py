@@ -139,10 +139,12 @@ def _settle(
     inferred = op.infer(*specs, **attributes)
     device = open_device(place)
     kernel = device.kernels.get(op.name)
-    if "inlined" in op.traits and device.added and op.name not in device.added:
-        kernel = None  # a plugin's kernel may be for one of its parts
+    if "inlined" in op.traits and op.name not in device.added:
+        # A plugin's kernel may be for one of its parts, though a built-in op has only built-in parts.
+        might_be_parts = device.added & BUILT_IN.keys() if op.name in BUILT_IN else device.added
+        kernel = None if might_be_parts else kernel
     if kernel is None and op.decomposition is None:
-        raise device.missing_kernel(op.name)
+        kernel = device.kernels[op.name]  # which says what is missing
     if key is not None and BUILT_IN.get(op.name) is op:  # another op's attributes may be mutable, or large
         kernel = planned_kernel(op, specs, attributes, inferred, place) or kernel
         if len(device.calls) >= _CALLS_KEPT:

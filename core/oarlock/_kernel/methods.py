@@ -86,8 +86,8 @@ class TensorMethods:
     # Gradients
 
     @property
-    def grad(self: Any) -> Tensor | None:
-        """The accumulated gradient. In a Program it is symbolic, except inside a hook of a running plan."""
+    def grad(self: Any) -> Tensor | Any:  # not `| None`, which would make every use a type error
+        """The accumulated gradient or `None`. In a Program it is symbolic, except in a plan's hook."""
         return leaves.get_grad(self)
 
     @grad.setter

@@ -1,7 +1,13 @@
-"""A place where plugins mount their modules, as the ASP plugin does with `oarlock.incubate.asp`."""
+"""A place where plugins mount their modules. Type checkers allow any name here."""
+
+import typing as _typing
 
 from oarlock._kernel.plugins.namespaces import mounted_attributes as _mounted_attributes
 
-__all__: list[str] = []
+if _typing.TYPE_CHECKING:
+    from oarlock.incubate._mounted import *
 
-__getattr__ = _mounted_attributes(__name__)
+    def __getattr__(name: str) -> _typing.Any: ...
+else:
+    __all__ = []
+    __getattr__ = _mounted_attributes(__name__)

@@ -81,6 +81,10 @@ class Sequential(LayerList):
                 raise ValueError(f"the name {name!r} is taken in this Sequential; choose another")
             self.add_sublayer(name, layer)
 
+    if TYPE_CHECKING:  # its layers, by the names that they were given
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def forward(self, input: Any) -> Any:
         for layer in self.children():
             input = layer(input)

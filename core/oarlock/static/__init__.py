@@ -1,5 +1,7 @@
 """Record a Program once, and run it many times."""
 
+import typing as _typing
+
 from oarlock._kernel.checkpoints.programs import load, load_program_state, save, set_program_state
 from oarlock._kernel.jit.inference import load_inference_model, save_inference_model
 from oarlock._kernel.plugins.backends import cpu_places, cuda_places
@@ -45,4 +47,7 @@ __all__ = [
     "set_program_state",
 ]
 
-__getattr__ = _mounted_attributes(__name__)
+if _typing.TYPE_CHECKING:
+    from oarlock.static._mounted import *
+else:
+    __getattr__ = _mounted_attributes(__name__)

@@ -6,15 +6,13 @@ SparseGPT: Frantar and Alistarh, "Massive Language Models Can Be Accurately Prun
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from oarlock_asp._algorithms import Mask, mask_1d
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from oarlock_asp._calibration.statistics import Floats
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper; holds weights near their trained values
@@ -23,21 +21,14 @@ _SOLVED_AT_ONCE = 128
 _REFIT_STEPS = 16
 
 
-class Solution(NamedTuple):
-    mask: Mask
-    values: Floats
-    target: Floats  # the dense weight that `values` stands in for
-
-
-def wanda(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) -> Solution:
+def wanda(weight: Floats, gram: Floats, keep: int, m: int) -> Mask:
     """Score each weight by its magnitude times the norm of its input."""
     norms = np.sqrt(np.diag(gram))
     # Among inputs that the samples never use, magnitude still decides.
-    mask = mask_1d(np.abs(weight) * np.maximum(norms, 1e-9 * norms.max() or 1)[:, None], keep, m)
-    return Solution(mask, np.where(mask, weight, 0), weight)
+    return mask_1d(weight * np.maximum(norms, 1e-9 * norms.max() or 1)[:, None], keep, m)
 
 
-def sparsegpt(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) -> Solution:
+def sparsegpt(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) -> tuple[Mask, Floats, Floats]:
     """Prune group after group, each time moving the remaining weights to make up for the loss.
 
     The aim is the dense model's results, so a layer also makes up for the layers before it.
@@ -61,7 +52,8 @@ def sparsegpt(weight: Floats, gram: Floats, drift: Floats, keep: int, m: int) ->
     mask, values = _prune_in_order(target, factor, keep, m)
     values = _refitted(values, mask, target, hessian.astype(np.float32))
     back = np.argsort(order)
-    return Solution(mask[back], *((one / scale).astype(np.float32)[back] for one in (values, target)))
+    values, target = ((one / scale).astype(np.float32)[back] for one in (values, target))
+    return mask[back], values, target
 
 
 def _solved(factor: Floats, known: Floats) -> Floats:
@@ -121,9 +113,3 @@ def _refitted(values: Floats, mask: Mask, target: Floats, hessian: Floats) -> Fl
         size, previous = (residual**2).sum(axis=0), size
         direction = residual + ratio(size, previous) * direction
     return values
-
-
-METHODS: dict[str, Callable[[Floats, Floats, Floats, int, int], Solution]] = {
-    "wanda": wanda,
-    "sparsegpt": sparsegpt,
-}

@@ -1,1 +1,1 @@
-"""`oarlock prune`: a model file in; a smaller, faster one and the evidence out."""
+"""`oarlock prune`, `inspect` and `bench`: a model file in; a smaller, faster one and the evidence out."""

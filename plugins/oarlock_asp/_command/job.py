@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from oarlock.commands import format_of, latencies, made_up_inputs, read_samples, weight_kernels
 from oarlock.extension import storage_of
 from oarlock_asp._calibration.padding import find_mask_input
 from oarlock_asp._command.agreement import measure_agreement
+from oarlock_asp._command.batching import Batcher, count_of, outputs_of
+from oarlock_asp._command.inputs import made_up_inputs, read_samples
+from oarlock_asp._command.models import format_of, weight_kernels
 from oarlock_asp._command.outcome import Latency, Outcome, WeightRow
-from oarlock_asp._command.samples import Batcher, count_of, outputs_of
 from oarlock_asp._command.selection import reasons_to_skip
+from oarlock_asp._command.timing import latencies
+from oarlock_asp._offered import find_algorithm
 from oarlock_asp._planning import Planned, Request, plan_pruning
 from oarlock_asp._pruning import carry_out
 
@@ -24,8 +27,8 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from oarlock.jit import TranslatedLayer
+    from oarlock_asp._command.batching import Arrays
     from oarlock_asp._command.progress import Reporter
-    from oarlock_asp._command.samples import Arrays
 
 _TIMED_BATCHES = (1, 8)
 
@@ -120,7 +123,7 @@ def _prune_and_write(job: Job, samples: _Samples | None, progress: Reporter) -> 
         raise ValueError(
             f"nothing was pruned, so nothing was written{':' + listed if listed else '; it has no weights'}"
         )
-    request = Request(*job.pattern, job.algorithm, permute=job.permute)
+    request = Request(*job.pattern, find_algorithm(job.algorithm), permute=job.permute)
     if samples and samples.calibration:
         mask_input = samples.batcher.mask or False
         request = attrs.evolve(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from oarlock.commands import print_table
-from oarlock_asp._calibration.methods import METHODS
+from oarlock_asp._offered import find_algorithm
 
 if TYPE_CHECKING:
     from oarlock_asp._command.outcome import Outcome
@@ -80,7 +80,7 @@ def totals(outcome: Outcome) -> Table:
 
 def remarks(outcome: Outcome) -> list[str]:
     pruned = [row for row in outcome.weights if not row.skipped]
-    use = "calibrated" if outcome.mask_algo in METHODS else "errors measured"
+    use = "calibrated" if find_algorithm(outcome.mask_algo).is_calibrated else "errors measured"
     samples = f", {use} on {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
     lines = [
         f"Pruned {len(pruned)} of {len(outcome.weights)} weights to keep {outcome.keep} with "

@@ -81,7 +81,7 @@ class OptimizerConfig(Section):
 class AspConfig(Section):
     keep: int = _key(whole(1), 2)
     m: int = _key(whole(2), 4)
-    mask_algo: str = _key(choice("mask_1d", "mask_2d_greedy", "mask_2d_best"), "mask_1d")
+    mask_algo: str = _key(text, "mask_1d")
     start_epoch: int = _key(whole(0), 0)
     excluded_layers: tuple[str, ...] = _key(list_of(text), ())
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from oarlock._kernel.state import thread
 
@@ -11,6 +12,10 @@ from oarlock._kernel.state import thread
 class _GradMode(ContextDecorator):
     enables: bool
 
+    @overload
+    def __new__(cls) -> Self: ...
+    @overload
+    def __new__(cls, function: Callable[..., Any]) -> Any: ...
     def __new__(cls, function: Any = None) -> Any:
         mode = super().__new__(cls)
         mode._before = []

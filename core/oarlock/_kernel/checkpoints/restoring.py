@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oarlock._kernel.plugins.manager import table
-from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
+from oarlock._kernel.plugins.offers import absent_plugins_hint, offers
 from oarlock._kernel.static.scope import real_storage
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def restore_layer(own: Mapping[str, Tensor], state: object) -> tuple[list[str], 
 
 
 def _keepers() -> dict[str, ParameterState]:
-    return table("parameter state", lambda: merge_offers("oarlock_parameter_state", "checkpoint prefix"))
+    return table("parameter state", lambda: offers("oarlock_parameter_state"))
 
 
 def plugin_state(parameter: Tensor) -> dict[str, Tensor]:

@@ -12,9 +12,10 @@ from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.tracing import build_results, trace
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.ops.creation import storage_from_numpy, to_tensor
-from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.ops.registry import find_op, plugin_ops
 from oarlock._kernel.plugins.backends import Place, device_name
 from oarlock._kernel.plugins.manager import notify
+from oarlock._kernel.plugins.offers import absent_plugins_hint
 from oarlock._kernel.shapes import resolve
 from oarlock._kernel.state import current_device, overriding, thread
 from oarlock._kernel.static.executor import Executor, PreparedProgram
@@ -44,6 +45,7 @@ def load(path: str | os.PathLike[str]) -> TranslatedLayer:
         raise FileNotFoundError(f"there is no model file {source}; give the path that jit.save was given")
     document, arrays = read_file(source, model_format.KIND, model_format.VERSION)
     try:
+        _require_plugins(document.get("plugins", {}))
         layer = TranslatedLayer(
             document, [_restored(one, arrays) for one in document["variables"]], source.name
         )
@@ -51,6 +53,13 @@ def load(path: str | os.PathLike[str]) -> TranslatedLayer:
         raise ValueError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
     notify("oarlock_load_post", layer=layer)
     return layer
+
+
+def _require_plugins(by_op: Mapping[str, str]) -> None:
+    missing = [f"the op {op!r} from {plugin}" for op, plugin in by_op.items() if op not in plugin_ops()]
+    if missing:
+        needs = "".join(filter(str.isprintable, " and ".join(missing)))
+        raise LookupError(f"it needs {needs}; install or enable that.{absent_plugins_hint('oarlock_ops')}")
 
 
 def _restored(variable: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Tensor:

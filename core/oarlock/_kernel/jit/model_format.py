@@ -1,4 +1,4 @@
-"""How a model's graph and weights are written down. docs/saved-models.md is the specification."""
+"""How a model's graph and weights are written down. docs/formats.md is the specification."""
 
 from __future__ import annotations
 

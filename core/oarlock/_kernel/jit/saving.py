@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook
@@ -19,7 +20,7 @@ from oarlock._kernel.tensor import Tensor
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
     from oarlock._kernel.static.program import Program, Value
 
@@ -67,19 +68,27 @@ def save(
         configs: `pack_sparse=False` stores pruned weights dense. Hooks may edit these, and pop their own.
     """
     layer, target = _as_layer(layer), model_format.model_path(path)
-    fire_save_pre_hooks(layer, input_spec, configs)
-    _check_configs(configs)
-    traced, pack = _trace_for_inference(layer, input_spec), configs.get("pack_sparse", True)
-    write_model(target, *traced, layer.state_dict(), pack, _output_names(layer))
+    with saving(layer, input_spec, configs):
+        _check_configs(configs)
+        traced, pack = _trace_for_inference(layer, input_spec), configs.get("pack_sparse", True)
+        write_model(target, *traced, layer.state_dict(), pack, _output_names(layer))
 
 
-def fire_save_pre_hooks(layer: Layer | StaticFunction, input_spec: object, configs: dict[str, Any]) -> None:
-    """What a writer of any model format does first."""
-    layer = _as_layer(layer)
-    with eager_mode():
-        for hook in process.save_pre_hooks or ():
-            call_hook("save-pre", hook, layer, input_spec, configs)
-        notify("oarlock_save_pre", layer=layer, input_spec=input_spec, configs=configs)
+@contextmanager
+def saving(layer: Layer | StaticFunction, input_spec: object, configs: dict[str, Any]) -> Iterator[None]:
+    """Around a writer of any model format: the save-pre hooks, and then what they left for `afterwards`."""
+    layer, afterwards = _as_layer(layer), ExitStack()
+    try:
+        with eager_mode():
+            for hook in process.save_pre_hooks or ():
+                call_hook("save-pre", hook, layer, input_spec, configs)
+            notify(
+                "oarlock_save_pre", layer=layer, input_spec=input_spec, configs=configs, afterwards=afterwards
+            )
+        yield
+    finally:
+        with eager_mode():
+            afterwards.close()
 
 
 def translate(

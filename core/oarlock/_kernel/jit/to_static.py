@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from oarlock._kernel.arguments import require_choice
 from oarlock._kernel.jit.arguments import kind_of
@@ -26,10 +26,39 @@ if TYPE_CHECKING:
     from oarlock._kernel.static.executor import PreparedProgram
     from oarlock._kernel.static.program import Program
 
+Model = TypeVar("Model", bound=Layer)
+
 _KINDS_KEPT = 32  # of arguments
 _TRACES_KEPT = 8  # for each kind: training and testing, gradients present or not, and so on
 
 
+@overload
+def to_static(  # type: ignore[overload-overlap]  # a Layer is callable too
+    function: Model,
+    input_spec: Sequence[Any] | None = None,
+    build_strategy: None = None,
+    backend: None = None,
+    *,
+    full_graph: bool = True,
+) -> Model: ...
+@overload
+def to_static(
+    function: Callable[..., Any],
+    input_spec: Sequence[Any] | None = None,
+    build_strategy: None = None,
+    backend: None = None,
+    *,
+    full_graph: bool = True,
+) -> StaticFunction: ...
+@overload
+def to_static(
+    function: None = None,
+    input_spec: Sequence[Any] | None = None,
+    build_strategy: None = None,
+    backend: None = None,
+    *,
+    full_graph: bool = True,
+) -> Callable[[Any], Any]: ...
 def to_static(
     function: Any = None,
     input_spec: Sequence[Any] | None = None,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from oarlock._kernel.files import write_file
 from oarlock._kernel.jit import model_format
 from oarlock._kernel.jit.tracing import describe_results
-from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.op import BUILT_IN
+from oarlock._kernel.ops.registry import find_op, plugin_ops
 from oarlock._kernel.sparsity import NMPattern, find_pattern, weight_use
 from oarlock._kernel.static.feeds import fed_values
 from oarlock._kernel.static.passes import drop_idle_nodes, drop_unused
@@ -90,6 +91,8 @@ def describe_model(
         "outputs": [numbers[value] for value in fetches],
         "structure": structure,
     }
+    if foreign := sorted({node.op.name for node in nodes} - BUILT_IN.keys()):
+        document["plugins"] = {name: plugin_ops()[name][1] for name in foreign}
     if output_names is not None and len(output_names) == len(fetches):
         document["output_names"] = list(output_names)
     return document, tensors

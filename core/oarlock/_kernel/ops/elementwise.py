@@ -140,6 +140,18 @@ def _negated(context: GradientContext, grad: Tensor) -> Tensor:
     return -grad
 
 
+def _where_true(context: GradientContext, grad: Tensor) -> Tensor:
+    return where(context.input(0), grad, 0)
+
+
+def _where_false(context: GradientContext, grad: Tensor) -> Tensor:
+    return where(context.input(0), 0, grad)
+
+
+def _with_sign(context: GradientContext, grad: Tensor) -> Tensor:
+    return where(context.input(0) > 0, grad, where(context.input(0) < 0, -grad, 0))
+
+
 def _to_winner(winner: Tensor, loser: Tensor, grad: Tensor) -> Tensor:
     """A tie splits the gradient in half."""
     return where(winner == loser, grad * 0.5, where(winner > loser, grad, 0))
@@ -164,9 +176,7 @@ MINIMUM = define(
     lambda c, g: _to_winner(c.input(1), c.input(0), g),
     lambda c, g: _to_winner(c.input(0), c.input(1), g),
 )
-WHERE = define(
-    "where", _choosing, None, lambda c, g: where(c.input(0), g, 0), lambda c, g: where(c.input(0), 0, g)
-)
+WHERE = define("where", _choosing, None, _where_true, _where_false)
 EQUAL = define("equal", _comparing)
 NOT_EQUAL = define("not_equal", _comparing)
 LESS_THAN = define("less_than", _comparing)
@@ -180,7 +190,7 @@ CAST = define(
     saves="nothing",
 )
 NEG = define("neg", arithmetic, _negated, saves="nothing")
-ABS = define("abs", arithmetic, lambda c, g: where(c.input(0) > 0, g, where(c.input(0) < 0, -g, 0)))
+ABS = define("abs", arithmetic, _with_sign)
 SQUARE = define("square", arithmetic, lambda c, g: g * (c.input(0) * 2), decomposition=lambda x: x * x)
 FLOOR_DIVIDE = define("floor_divide", arithmetic)
 REMAINDER = define("remainder", arithmetic, _passed_on, lambda c, g: -g * (c.input(0) // c.input(1)))

@@ -56,6 +56,10 @@ def _matmul_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | No
     return [grad_x, grad_y]
 
 
+def _linear_parts(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return matmul(x, weight) + bias
+
+
 def _linear_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
     dtype = context.input_specs[0].dtype
     if context.needs(1) and context.needs(2) and grad._storage.spec.dtype is dtype and dtype.itemsize > 2:
@@ -84,9 +88,7 @@ LINEAR_GRAD = built_in(
 )
 """The gradients of the input, if the weight is given, and of the weight and the bias."""
 MATMUL = built_in(Op("matmul", _product, _matmul_gradient))
-LINEAR = built_in(
-    Op("linear", _affine, _linear_gradient, decomposition=lambda x, weight, bias: matmul(x, weight) + bias)
-)
+LINEAR = built_in(Op("linear", _affine, _linear_gradient, decomposition=_linear_parts))
 
 
 @named

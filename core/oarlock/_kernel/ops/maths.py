@@ -10,6 +10,7 @@ import numpy as np
 from oarlock._kernel import tensor as tensors
 from oarlock._kernel.arguments import named
 from oarlock._kernel.dtypes import float32, is_float
+from oarlock._kernel.op import Op
 from oarlock._kernel.ops.creation import zeros_like
 from oarlock._kernel.ops.elementwise import (
     Operand,
@@ -61,8 +62,8 @@ EXP = define("exp", floating, lambda c, g: g * c.output(), saves="outputs")
 EXPM1 = define("expm1", floating, lambda c, g: g * (c.output() + 1), saves="outputs")
 LOG = define("log", floating, lambda c, g: g / c.input(0))
 LOG1P = define("log1p", floating, lambda c, g: g / (c.input(0) + 1))
-SIN = define("sin", floating, lambda c, g: g * cos(c.input(0)))
-COS = define("cos", floating, lambda c, g: -g * sin(c.input(0)))
+SIN: Op = define("sin", floating, lambda c, g: g * COS(c.input(0)))
+COS: Op = define("cos", floating, lambda c, g: -g * SIN(c.input(0)))
 ATAN2 = define(
     "atan2",
     floating,
@@ -70,14 +71,14 @@ ATAN2 = define(
     lambda c, g: _over_squared_radius(c, g) * -c.input(0),
 )
 TANH = define("tanh", floating, lambda c, g: g * (1 - square(c.output())), saves="outputs")
-ERF = define("erf", floating, lambda c, g: g * exp(-square(c.input(0))) * (2 / math.sqrt(math.pi)))
+ERF = define("erf", floating, lambda c, g: g * EXP(-square(c.input(0))) * (2 / math.sqrt(math.pi)))
 FLOOR = define("floor", floating, lambda c, g: zeros_like(g), saves="nothing")
 SIGMOID = define(
     "sigmoid",
     floating,
     lambda c, g: g * c.output() * (1 - c.output()),
     saves="outputs",
-    decomposition=lambda x: 1 / (1 + exp(-x)),
+    decomposition=lambda x: 1 / (1 + EXP(-x)),
 )
 RELU_GRAD = gradient_op("relu_grad", lambda result, grad: where(result > 0, grad, 0))
 RELU = define(

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from oarlock._kernel.op import BUILT_IN, Op
 from oarlock._kernel.ops import losses, neural, windows  # noqa: F401  # only ever found by name
-from oarlock._kernel.plugins.manager import table
-from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
+from oarlock._kernel.plugins.manager import describe_plugin, table
+from oarlock._kernel.plugins.offers import absent_plugins_hint, offers_with_owners
 
 
-def _plugin_ops() -> dict[str, Op]:
-    offered: dict[str, Op] = merge_offers("oarlock_ops", "op")
-    if taken := sorted(offered.keys() & BUILT_IN.keys()):
-        raise RuntimeError(f"a plugin declares ops that oarlock already has: {taken}; give them other names")
-    return offered
+def plugin_ops() -> dict[str, tuple[Op, str]]:
+    """Each with a description of the plugin that declares it."""
+    return table("ops", _declared)
+
+
+def _declared() -> dict[str, tuple[Op, str]]:
+    found = {name: (op, describe_plugin(by)) for name, (op, by) in offers_with_owners("oarlock_ops").items()}
+    for name in sorted(found.keys() & BUILT_IN.keys()):
+        raise RuntimeError(f"{found[name][1]} declares {name!r}, an op that oarlock already has; rename it")
+    return found
 
 
 def find_op(name: str) -> Op:
     """The op called `name`: a built-in one, or one that a plugin declares with `oarlock_ops`."""
-    op = BUILT_IN.get(name) or table("ops", _plugin_ops).get(name)
-    if op is None:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if name not in plugin_ops():
         raise LookupError(
             f"there is no op {name!r}; install the plugin that declares it with the oarlock_ops hook."
             + absent_plugins_hint("oarlock_ops")
         )
-    return op
+    return plugin_ops()[name][0]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from oarlock._kernel.plugins.manager import get_plugin_manager, table
-from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
+from oarlock._kernel.plugins.offers import absent_plugins_hint, offers
 from oarlock._kernel.state import current_device, overriding, process, thread
 
 if TYPE_CHECKING:
@@ -20,13 +20,24 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import Backend, Kernel, PlanCompiler
 
 
+class _Kernels(dict[str, "Kernel"]):
+    backend: str
+
+    def __missing__(self, op_name: str) -> Kernel:
+        raise NotImplementedError(
+            f"the {self.backend} backend has no kernel for {op_name!r}; "
+            "add one with the oarlock_kernels hook, or give the op a decomposition"
+        )
+
+
 class Device:
     """The tables that ops on one device run from."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        added = merge_offers("oarlock_kernels", "kernel", backend=backend)
-        self.kernels: dict[str, Kernel] = {**backend.kernels, **added}
+        added = offers("oarlock_kernels", backend=backend)
+        self.kernels = _Kernels({**backend.kernels, **added})
+        self.kernels.backend = backend.name
         self.added = frozenset(added)
         # What eager ops have settled: each call's kernel and result specs, and the plans of large ones.
         self.calls: dict[Hashable, tuple[Kernel | None, Spec | list[Spec]]] = {}
@@ -40,12 +51,6 @@ class Device:
     def compiler(self) -> PlanCompiler | None:
         found: PlanCompiler | None = get_plugin_manager().hook.oarlock_plan_compiler(backend=self.backend)
         return found
-
-    def missing_kernel(self, op_name: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"the {self.backend.name} backend has no kernel for {op_name!r}; "
-            "add one with the oarlock_kernels hook, or give the op a decomposition"
-        )
 
 
 def open_device(name: str) -> Device:
@@ -75,7 +80,7 @@ def _assemble(name: str) -> Device:
 
 
 def _backends(wanted: str | None) -> dict[str, Backend]:
-    return merge_offers("oarlock_backends", "device", named_by="device", device=wanted)
+    return offers("oarlock_backends", device=wanted)
 
 
 def mixed_devices(what: str, first: str, second: str) -> ValueError:

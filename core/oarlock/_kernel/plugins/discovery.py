@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 import attrs
 
+from oarlock._kernel.state import process
+
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
@@ -28,28 +30,98 @@ class PluginRecord:
     hooks: tuple[str, ...] = ()
 
 
-def load_installed_plugins(manager: pluggy.PluginManager) -> list[PluginRecord]:
-    """Register every installed plugin in order of name. One that is broken does not stop the others."""
-    found = _installed(tuple((folder, _changed_at(folder)) for folder in sys.path))
+class Loader:
+    """Registers every installed plugin, in order of name. One that is broken does not stop the others.
+
+    A plugin may use oarlock while it is imported. `load_waiting` is then called again, and loads the others
+    first. A plugin that the user's own `import` has only half run waits until that has ended.
+    """
+
+    def __init__(self, manager: pluggy.PluginManager) -> None:
+        self.records: list[PluginRecord] = []
+        self.waiting: list[tuple[EntryPoint, PluginRecord]] = []
+        self._manager = manager
+        self._kept: set[object] = set()  # what the plugins that did load have registered
+        found = _installed(tuple((folder, _changed_at(folder)) for folder in sys.path))
+        disabled = _disabled([entry.name for entry, _ in found])
+        for entry, distribution in found:
+            if entry.name in disabled:
+                manager.set_blocked(entry.name)
+                self.records.append(
+                    PluginRecord(entry.name, *distribution, "disabled", "named in OARLOCK_DISABLE")
+                )
+            else:
+                self.waiting.append((entry, PluginRecord(entry.name, *distribution, "active")))
+
+    def load_waiting(self) -> None:
+        while ready := next((one for one in self.waiting if not _is_being_imported(one[0])), None):
+            self.waiting.remove(ready)
+            record = self._load(*ready)
+            self.records = sorted([*self.records, record], key=lambda one: one.name)
+            self._put_in_order()
+
+    def _load(self, entry: EntryPoint, record: PluginRecord) -> PluginRecord:
+        before = self._registered()
+        try:
+            plugin = entry.load()
+            for other in self.records:
+                if other.name == entry.name and other.state == "active":
+                    raise ValueError(f"{other.distribution} already provides a plugin of that name")
+            self._manager.register(plugin, entry.name)
+        except (Exception, SystemExit) as error:
+            self._take_back(self._registered() - before - self._kept)
+            return _failed(record, error)
+        self._kept |= self._registered() - before
+        return record
+
+    def _registered(self) -> set[object]:
+        """The names of plugins, and the keys of save-pre hooks: what importing a module can leave behind."""
+        names = (name for name, plugin in self._manager.list_name_plugin() if plugin is not None)
+        return {*names, *(process.save_pre_hooks.hooks if process.save_pre_hooks else ())}
+
+    def _take_back(self, registered: set[object]) -> None:
+        for key in registered:
+            if isinstance(key, str):
+                self._manager.unregister(name=key)
+            elif isinstance(key, int) and process.save_pre_hooks:
+                process.save_pre_hooks.discard(key)
+
+    def _put_in_order(self) -> None:
+        """So that the order of hooks does not depend on what was imported first."""
+        rank = {record.name: number for number, record in enumerate(self.records)}
+        names = [name for name, plugin in self._manager.list_name_plugin() if plugin is not None]
+        if names != (wanted := sorted(names, key=lambda name: rank.get(name, len(self.records)))):
+            for name in wanted:
+                self._manager.register(self._manager.unregister(name=name), name)
+
+
+def _disabled(installed: list[str]) -> set[str]:
     disabled = {name.strip() for name in os.environ.get("OARLOCK_DISABLE", "").split(",")} - {""}
-    if unknown := disabled - {entry.name for entry, _ in found}:
+    if unknown := disabled - set(installed):
         warnings.warn(
-            f"OARLOCK_DISABLE names {sorted(unknown)}, but the installed plugins are "
-            f"{[entry.name for entry, _ in found]}",
+            f"OARLOCK_DISABLE names {sorted(unknown)}, but the installed plugins are {installed}",
             RuntimeWarning,
             stacklevel=2,
         )
+    return disabled
 
-    records: list[PluginRecord] = []
-    for entry, distribution in found:
-        record = PluginRecord(entry.name, *distribution, state="active")
-        if entry.name in disabled:
-            manager.set_blocked(entry.name)
-            record = attrs.evolve(record, state="disabled", reason="named in OARLOCK_DISABLE")
-        else:
-            record = _load(manager, entry, record, records)
-        records.append(record)
-    return records
+
+def _is_being_imported(entry: EntryPoint) -> bool:
+    parts = entry.value.partition(":")[0].strip().split(".")
+    modules = (sys.modules.get(".".join(parts[: end + 1])) for end in range(len(parts)))
+    return any(getattr(getattr(one, "__spec__", None), "_initializing", False) for one in modules)
+
+
+def _failed(record: PluginRecord, error: BaseException) -> PluginRecord:
+    reason = f"{type(error).__name__}: {error}"
+    message = (
+        f"the oarlock plugin {record.name!r} of {record.distribution} {record.version} did not load "
+        f"({reason}); repair or uninstall it, or set OARLOCK_DISABLE={record.name}"
+    )
+    if os.environ.get("OARLOCK_STRICT", "0") not in ("", "0"):
+        raise RuntimeError(message) from error
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return attrs.evolve(record, state="failed", reason=reason)
 
 
 def _changed_at(folder: str) -> int | None:
@@ -69,24 +141,3 @@ def _installed(search_path: object) -> list[tuple[EntryPoint, tuple[str, str]]]:
         for one in entry_points(group="oarlock")
     ]
     return sorted(found, key=lambda pair: (pair[0].name, pair[1]))
-
-
-def _load(
-    manager: pluggy.PluginManager, entry: EntryPoint, record: PluginRecord, earlier: list[PluginRecord]
-) -> PluginRecord:
-    try:
-        for other in earlier:
-            if other.name == entry.name and other.state == "active":
-                raise ValueError(f"{other.distribution} already provides a plugin of that name")
-        manager.register(entry.load(), entry.name)
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-        message = (
-            f"the oarlock plugin {entry.name!r} of {record.distribution} {record.version} did not load "
-            f"({reason}); repair or uninstall it, or set OARLOCK_DISABLE={entry.name}"
-        )
-        if os.environ.get("OARLOCK_STRICT", "0") not in ("", "0"):
-            raise RuntimeError(message) from error
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return attrs.evolve(record, state="failed", reason=reason)
-    return record

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
-import inspect
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import pluggy
 
-from oarlock._kernel.plugins.discovery import PluginRecord, load_installed_plugins
+from oarlock._kernel.plugins.discovery import Loader
+from oarlock._kernel.plugins.validation import check_plugin
 from oarlock._kernel.state import lock, process, stamps
 from oarlock_hookspecs import hooks
 
@@ -26,13 +25,13 @@ class PluginManager(pluggy.PluginManager):
     def __init__(self) -> None:
         super().__init__("oarlock")
         self.add_hookspecs(hooks)
-        self._installed: list[PluginRecord] = []
+        self._loader = Loader(self)
 
     def register(self, plugin: object, name: str | None = None) -> str | None:
         with lock:
             registered_before = self.is_registered(plugin)
             try:
-                self._check(plugin)
+                check_plugin(self, plugin)
                 return super().register(plugin, name)
             except Exception:
                 if not registered_before and self.is_registered(plugin):
@@ -48,25 +47,6 @@ class PluginManager(pluggy.PluginManager):
             finally:
                 _plugins_changed()
 
-    def _check(self, plugin: object) -> None:
-        known = [name for name, caller in vars(self.hook).items() if caller.has_spec()]
-        for attribute in dir(plugin):
-            options = self.parse_hookimpl_opts(plugin, attribute)
-            if options is None:
-                if attribute in known and inspect.isroutine(getattr(plugin, attribute)):
-                    raise pluggy.PluginValidationError(plugin, f"mark {attribute} with @oarlock.hookimpl")
-                continue
-            hook = options.get("specname") or attribute
-            if hook not in known and not options.get("optionalhook"):
-                (nearest,) = difflib.get_close_matches(hook, known, n=1, cutoff=0)
-                raise pluggy.PluginValidationError(
-                    plugin, f"there is no hook {hook}; did you mean {nearest}?"
-                )
-            if hook == "oarlock_gradient" and (options.get("wrapper") or options.get("hookwrapper")):
-                raise pluggy.PluginValidationError(
-                    plugin, "oarlock_gradient is a chain and cannot be a wrapper; use tryfirst or trylast"
-                )
-
 
 def _plugins_changed() -> None:
     process.tables = {}
@@ -76,16 +56,15 @@ def _plugins_changed() -> None:
 def get_plugin_manager() -> PluginManager:
     """The pluggy manager. The first call loads the installed plugins."""
     with lock:
-        if process.plugins is None:
-            # Visible before loading, since a plugin may use oarlock while it is imported.
-            process.plugins = manager = PluginManager()
-            try:
-                manager._installed = load_installed_plugins(manager)
-            except BaseException:
-                process.plugins = None
-                _plugins_changed()
-                raise
-        return process.plugins
+        # Visible before loading, since a plugin may use oarlock while it is imported.
+        manager = process.plugins = process.plugins or PluginManager()
+        try:
+            manager._loader.load_waiting()
+        except BaseException:
+            process.plugins = None
+            _plugins_changed()
+            raise
+        return manager
 
 
 @contextmanager
@@ -107,7 +86,8 @@ def table(key: Hashable, build: Callable[[], Table]) -> Table:
     except KeyError:
         pass
     with lock:
-        get_plugin_manager()
+        if get_plugin_manager()._loader.waiting:
+            return build()  # not kept, so that the next call looks for that plugin again
         return cast("Table", process.tables.setdefault(key, build()))
 
 
@@ -141,6 +121,9 @@ def notify(hook: str, **arguments: object) -> None:
 
 
 def describe_plugin(implementation: pluggy.HookImpl) -> str:
-    """A plugin's name, or its class where pluggy has only an id for it."""
+    """A plugin's name and distribution, or its class where pluggy has only an id for it."""
     name = implementation.plugin_name
+    for record in get_plugin_manager()._loader.records:
+        if (record.name, record.state) == (name, "active"):
+            return f"plugin {name!r} of {record.distribution} {record.version}"
     return f"plugin {type(implementation.plugin).__name__ if name.isdigit() else name!r}"

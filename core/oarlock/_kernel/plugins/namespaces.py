@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.plugins.manager import table
-from oarlock._kernel.plugins.offers import absent_plugins_hint, merge_offers
+from oarlock._kernel.plugins.offers import absent_plugins_hint, offers
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _mounted() -> dict[str, str]:
-    return table("namespaces", lambda: merge_offers("oarlock_namespaces", "namespace"))
+    return table("namespaces", lambda: offers("oarlock_namespaces"))
 
 
 def mounted_attributes(package: str) -> Callable[[str], Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -11,60 +11,62 @@ from oarlock._kernel.plugins.discovery import PluginRecord
 from oarlock._kernel.plugins.manager import call_one, describe_plugin, get_plugin_manager, implementations
 
 if TYPE_CHECKING:
-    import click
+    from pluggy import HookImpl
 
-    from oarlock_hookspecs import ModelFormat, StartupStrategy
+_KINDS = {
+    "oarlock_backends": "device",
+    "oarlock_commands": "command",
+    "oarlock_fleets": "fleet",
+    "oarlock_kernels": "kernel",
+    "oarlock_mask_algorithms": "mask algorithm",
+    "oarlock_model_formats": "model format",
+    "oarlock_namespaces": "namespace",
+    "oarlock_ops": "op",
+    "oarlock_parameter_state": "checkpoint prefix",
+    "oarlock_startup_strategies": "startup strategy",
+}
 
 
-def merge_offers(hook: str, kind: str, *, named_by: str = "name", **arguments: object) -> dict[str, Any]:
-    """Every plugin's answer to `hook`: a mapping, or objects that carry their name in `named_by`."""
-    merged: dict[str, Any] = {}
-    owners: dict[str, str] = {}
-    for implementation in implementations(hook):
-        answer = call_one(implementation, **arguments) or ()
-        pairs = answer.items() if isinstance(answer, Mapping) else [(getattr(o, named_by), o) for o in answer]
+def offers(hook: str, **arguments: object) -> dict[str, Any]:
+    """What all plugins offer with `hook`, such as "oarlock_startup_strategies", by name."""
+    return {name: offer for name, (offer, _) in offers_with_owners(hook, **arguments).items()}
+
+
+def offers_with_owners(hook: str, **arguments: object) -> dict[str, tuple[Any, HookImpl]]:
+    if hook not in _KINDS:
+        raise ValueError(f"{hook!r} is no hook that offers things by name; choose from {list(_KINDS)}")
+    merged: dict[str, tuple[Any, HookImpl]] = {}
+    for owner in implementations(hook):
+        try:
+            pairs = _by_name(hook, call_one(owner, **arguments) or {})
+        except Exception as error:
+            error.add_note(f"raised in the hook {hook} of {describe_plugin(owner)}")
+            raise
         for name, offer in pairs:
             if name in merged:
                 raise RuntimeError(
-                    f"{owners[name]} and {describe_plugin(implementation)} both offer the {kind} {name!r}; "
-                    "uninstall one, or name it in OARLOCK_DISABLE"
+                    f"{describe_plugin(merged[name][1])} and {describe_plugin(owner)} both offer the "
+                    f"{_KINDS[hook]} {name!r}; uninstall one, or name it in OARLOCK_DISABLE"
                 )
-            merged[name], owners[name] = offer, describe_plugin(implementation)
+            merged[name] = offer, owner
     return merged
 
 
-def startup_strategies() -> dict[str, Callable[[Any], StartupStrategy]]:
-    """The startup strategies of all plugins, by name."""
-    return merge_offers("oarlock_startup_strategies", "startup strategy")
-
-
-def fleets() -> dict[str, Any]:
-    """The fleets of all plugins, by `fleet_mode`."""
-    return merge_offers("oarlock_fleets", "fleet")
-
-
-def model_format_for(extension: str) -> ModelFormat:
-    """What a plugin offers for model files whose names end in `extension`."""
-    formats: dict[str, ModelFormat] = merge_offers("oarlock_model_formats", "model format")
-    if extension not in formats:
-        raise ValueError(
-            f"a model file's name must end in {' or '.join(['.oarlock', *formats])}, not {extension!r}."
-            f"{absent_plugins_hint('oarlock_model_formats')}"
-        )
-    return formats[extension]
-
-
-def plugin_commands() -> dict[str, click.Command]:
-    """The subcommands of all plugins, by name."""
-    return merge_offers("oarlock_commands", "command")
+def _by_name(hook: str, answer: Any) -> list[tuple[str, Any]]:
+    if isinstance(answer, Mapping):
+        return list(answer.items())
+    attribute = {"oarlock_backends": "device", "oarlock_commands": "name", "oarlock_ops": "name"}.get(hook)
+    if attribute is None or not isinstance(answer, Iterable):
+        raise TypeError(f"{hook} must return a {'list' if attribute else 'dict by name'}, not {answer!r}")
+    return [(getattr(offer, attribute), offer) for offer in answer]
 
 
 def list_plugins() -> list[PluginRecord]:
     """The installed plugins in loading order, then those registered by hand."""
     manager = get_plugin_manager()
-    installed = {record.name for record in manager._installed}
+    installed = {record.name for record in manager._loader.records}
     by_hand = [name for name, plugin in manager.list_name_plugin() if plugin and name not in installed]
-    records = manager._installed + [PluginRecord(name, "", "", "active") for name in by_hand]
+    records = manager._loader.records + [PluginRecord(name, "", "", "active") for name in by_hand]
     return [_with_current_state(record) if record.state == "active" else record for record in records]
 
 
@@ -89,7 +91,7 @@ def absent_plugins_hint(hook: str | None = None) -> str:
     asked = [None, *(one.plugin for one in (implementations(hook) if hook else ()))]
     records = [
         _with_current_state(record) if record.state == "active" else record
-        for record in manager._installed
+        for record in manager._loader.records
         if manager.get_plugin(record.name) in asked
     ]
     absent = [f"{r.name} is {r.state} ({r.reason})" for r in records if r.state != "active"]

@@ -37,9 +37,7 @@ class PlanLine(NamedTuple):
 
 def bind_kernel(node: Node, device: Device, sizes: Mapping[str, int]) -> Callable[..., Sequence[Array]]:
     """The backend's kernel for `node`, as a function from input arrays to a list of output arrays."""
-    kernel = device.kernels.get(node.op.name)
-    if kernel is None:
-        raise device.missing_kernel(node.op.name)
+    kernel = device.kernels[node.op.name]
     attributes: dict[str, Any] = resolve(node.attributes, sizes)
     random = "random" in node.op.traits
 

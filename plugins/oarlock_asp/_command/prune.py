@@ -11,13 +11,13 @@ from typing import Any
 import attrs
 import click
 
-from oarlock.commands import format_of, plain_errors
+from oarlock.commands import plain_errors
 from oarlock.extension import write_atomically
-from oarlock_asp._algorithms import ALGORITHMS
-from oarlock_asp._calibration.methods import METHODS
 from oarlock_asp._command import page, tables
 from oarlock_asp._command.job import Job, run
+from oarlock_asp._command.models import format_of
 from oarlock_asp._command.progress import progress_on_stderr
+from oarlock_asp._offered import find_algorithm
 
 _EXISTING = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW = click.Path(dir_okay=False, path_type=Path)
@@ -50,8 +50,9 @@ def _pattern(context: click.Context, option: click.Parameter, text: str) -> tupl
 )
 @click.option(
     "--mask-algo",
-    type=click.Choice([*ALGORITHMS, *METHODS]),
-    help="[default: sparsegpt with --calibration, or else mask_1d]",
+    metavar="NAME",
+    help="mask_1d, mask_2d_greedy, mask_2d_best, wanda, sparsegpt, or a plugin's.  "
+    "[default: sparsegpt with --calibration, or else mask_1d]",
 )
 @click.option(
     "--exclude", multiple=True, metavar="NAME", help="A weight, layer or glob that stays dense; repeatable."
@@ -79,7 +80,11 @@ def prune(
 ) -> None:
     """Prune MODEL (.onnx or .oarlock), and show what that saves and costs."""
     algorithm = mask_algo or ("sparsegpt" if options["calibration"] else "mask_1d")
-    if algorithm in METHODS and not options["calibration"]:
+    try:
+        is_calibrated = find_algorithm(algorithm).is_calibrated
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--mask-algo") from None
+    if is_calibrated and not options["calibration"]:
         raise click.UsageError(f"--mask-algo {algorithm} needs samples; add --calibration samples.npz")
     if mask_input is not None and (no_mask_input or not (options["calibration"] or options["held_out"])):
         raise click.UsageError("--mask-input needs samples, and cannot go with --no-mask-input")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from oarlock.commands._models import format_of, weight_kernels
-from oarlock.commands._output import plain_errors, print_table, printable
+from oarlock.commands import plain_errors, print_table, printable
 from oarlock.extension import Dim, find_pattern, storage_of, weight_use
+from oarlock_asp._command.models import format_of, weight_kernels
 
 if TYPE_CHECKING:
     from oarlock.extension import Spec

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock import Tensor, jit
-from oarlock.extension import model_format_for, weight_use
+from oarlock.extension import absent_plugins_hint, offers, weight_use
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import ModelFormat
 
 
-class _OwnFormat:
+class OwnFormat:
     def load(self, path: Path) -> jit.TranslatedLayer:
         return jit.load(path)
 
@@ -26,7 +26,13 @@ class _OwnFormat:
 
 def format_of(path: Path) -> ModelFormat:
     """What loads and saves such a file, by its extension."""
-    return _OwnFormat() if path.suffix == ".oarlock" else model_format_for(path.suffix)
+    formats: dict[str, ModelFormat] = offers("oarlock_model_formats")
+    if path.suffix not in formats:
+        raise ValueError(
+            f"a model file's name must end in {' or '.join(formats)}, not {path.suffix!r}."
+            f"{absent_plugins_hint('oarlock_model_formats')}"
+        )
+    return formats[path.suffix]
 
 
 def weight_kernels(model: jit.TranslatedLayer) -> dict[Tensor, str]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from oarlock.commands._models import format_of
-from oarlock.commands._output import plain_errors, print_table
-from oarlock.commands._samples import USUAL_LENGTH, describe_inputs, made_up_inputs, read_samples
-from oarlock.commands._timing import latencies
+from oarlock.commands import plain_errors, print_table
 from oarlock.extension import Dim
+from oarlock_asp._command.inputs import USUAL_LENGTH, describe_inputs, made_up_inputs, read_samples
+from oarlock_asp._command.models import format_of
+from oarlock_asp._command.timing import latencies
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

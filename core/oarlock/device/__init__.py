@@ -1,4 +1,6 @@
-"""Devices. A plugin may mount its own module here, as the CUDA plugin does with `oarlock.device.cuda`."""
+"""Devices. A backend's plugin may mount its own module here."""
+
+import typing as _typing
 
 from oarlock._kernel.plugins.backends import (
     CPUPlace,
@@ -25,5 +27,7 @@ __all__ = [
     "synchronize",
 ]
 
-__path__: list[str] = []  # so that what is mounted can be imported
-__getattr__ = _mounted_attributes(__name__)
+if _typing.TYPE_CHECKING:
+    from oarlock.device._mounted import *
+else:
+    __getattr__ = _mounted_attributes(__name__)

@@ -1,0 +1,58 @@
+"""The mistakes in a plugin that pluggy would let pass in silence."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping, Sequence
+
+
+def check_plugin(manager: pluggy.PluginManager, plugin: object) -> None:
+    specs = {name: caller.spec.argnames for name, caller in vars(manager.hook).items() if caller.spec}
+    for attribute in dir(plugin):
+        options = manager.parse_hookimpl_opts(plugin, attribute)
+        if options is not None:
+            faults = _faults(plugin, attribute, options, specs)
+        elif attribute.startswith("oarlock_") and inspect.isroutine(getattr(plugin, attribute)):
+            meant = difflib.get_close_matches(attribute, specs, n=1, cutoff=0.9)
+            faults = (
+                f"mark {attribute} with @oarlock.hookimpl" + ("" if one == attribute else f", as {one}")
+                for one in meant
+            )
+        else:
+            continue
+        for fault in faults:
+            raise pluggy.PluginValidationError(plugin, fault)
+
+
+def _faults(
+    plugin: object, attribute: str, options: Mapping[str, Any], specs: Mapping[str, Sequence[str]]
+) -> Iterator[str]:
+    hook, function = options.get("specname") or attribute, getattr(plugin, attribute)
+    if hook not in specs:
+        if not options.get("optionalhook"):
+            (nearest,) = difflib.get_close_matches(hook, specs, n=1, cutoff=0)
+            yield f"there is no hook {hook}; did you mean {nearest}?"
+        return
+    wraps = options.get("wrapper") or options.get("hookwrapper")
+    if hook == "oarlock_gradient" and wraps:
+        yield "oarlock_gradient is a chain and cannot be a wrapper; use tryfirst or trylast"
+    if inspect.iscoroutinefunction(function):
+        yield f"{attribute} is async, and would never be awaited; make it a plain function"
+    if inspect.isclass(plugin) and inspect.isfunction(inspect.getattr_static(plugin, attribute)):
+        yield f"{plugin.__name__} is a class; register an object of it, as in {plugin.__name__}()"
+    yield from _argument_faults(hook, function, specs[hook])
+
+
+def _argument_faults(hook: str, function: Callable[..., Any], given: Sequence[str]) -> Iterator[str]:
+    for name, one in inspect.signature(function).parameters.items():
+        is_passed = one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD) and one.default is one.empty
+        if name in given and not is_passed:
+            yield f"{hook} would never get {name}; make it a plain argument, with no default"
+        elif name not in given and one.default is one.empty:
+            yield f"{hook} has no argument {one.replace(annotation=one.empty)}; it may take {list(given)}"

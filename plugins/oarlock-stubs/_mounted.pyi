@@ -1,0 +1,10 @@
+# For type checkers only: what the shipped plugins mount with `oarlock_namespaces`. Core knows none of them.
+
+import oarlock_amp as amp
+import oarlock_mpi as distributed
+import oarlock_onnx as onnx
+import oarlock_runner as runner
+import oarlock_startup as startup
+from oarlock_mpi import DataParallel
+
+__all__ = ["DataParallel", "amp", "distributed", "onnx", "runner", "startup"]

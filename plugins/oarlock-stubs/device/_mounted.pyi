@@ -1,0 +1,3 @@
+import oarlock_cuda as cuda
+
+__all__ = ["cuda"]

@@ -1,0 +1,1 @@
+from oarlock_mpi import *

@@ -1,0 +1,3 @@
+import oarlock_asp as asp
+
+__all__ = ["asp"]

@@ -1,0 +1,95 @@
+"""The mask algorithms that plugins offer, this one among them, and the checks on their answers."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from oarlock.extension import NMPattern, absent_plugins_hint, offers
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock_asp._algorithms import Mask
+    from oarlock_hookspecs import MaskAlgorithm
+
+_HOOK = "oarlock_mask_algorithms"
+_ARGUMENTS = ("weight", "keep", "m", "gram", "drift")
+
+
+class UnknownAlgorithmError(ValueError, AssertionError):
+    """A `mask_algo` that does not exist. Paddle raises `AssertionError` for this."""
+
+
+@attrs.frozen(eq=False)
+class Solution:
+    """
+    Attributes:
+        values: The new weight, if it is more than the old one under the mask.
+        target: The dense weight that this stands in for.
+    """
+
+    mask: Mask
+    values: NDArray[Any] | None
+    target: NDArray[Any]
+
+
+@attrs.frozen
+class Algorithm:
+    name: str
+    function: MaskAlgorithm
+
+    @property
+    def takes(self) -> list[str]:
+        return [name for name in inspect.signature(self.function).parameters if name in _ARGUMENTS]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return "gram" in self.takes or "drift" in self.takes
+
+    def solve(self, weight: NDArray[Any], keep: int, m: int, **statistics: NDArray[Any]) -> Solution:
+        """For one `[inputs, outputs]` matrix. The function gets copies, so that it may edit them."""
+        given: dict[str, Any] = {"weight": weight, "keep": keep, "m": m, **statistics}
+        arguments = {
+            name: np.array(given[name]) if np.ndim(given[name]) else given[name] for name in self.takes
+        }
+        try:
+            answer = self.function(**arguments)
+        except Exception as error:
+            error.add_note(f"raised in the mask algorithm {self.name!r}, which may take {list(_ARGUMENTS)}")
+            raise
+        parts = [np.asarray(part) for part in (answer if isinstance(answer, tuple) else [answer])]
+        fault = f"nothing was pruned: the mask algorithm {self.name!r}"
+        if not 1 <= len(parts) <= 3 or parts[0].dtype != bool or {p.shape for p in parts} != {weight.shape}:
+            raise ValueError(
+                f"{fault} must return a bool mask of shape {list(weight.shape)}, alone or with new values, "
+                f"but gave {', '.join(f'{part.dtype}{list(part.shape)}' for part in parts)}"
+            )
+        mask, *others = parts
+        if broken := NMPattern(keep, m).violations(mask):
+            raise ValueError(
+                f"{fault} keeps more than {keep} of {m} in {broken} groups; a group is {m} neighbouring rows "
+                "of one column"
+            )
+        if not all(np.isfinite(part).all() for part in others):
+            raise ValueError(f"{fault} gave values with NaN or infinity; choose another")
+        values = np.where(mask, others[0], 0) if others else None
+        return Solution(mask, values, others[1] if len(others) == 2 else weight)
+
+
+def find_algorithm(name: object) -> Algorithm:
+    offered = offers(_HOOK)
+    if not isinstance(name, str) or name not in offered:
+        raise UnknownAlgorithmError(
+            f"there is no mask_algo {name!r}; choose from {list(offered)}.{absent_plugins_hint(_HOOK)}"
+        )
+    return Algorithm(name, offered[name])
+
+
+def mask_algorithms(*, calibrated: bool | None = None) -> list[str]:
+    """The choices for `mask_algo`: all, or those that do or do not need sample inputs."""
+    found = (Algorithm(*pair) for pair in offers(_HOOK).items())
+    return [one.name for one in found if calibrated in (None, one.is_calibrated)]

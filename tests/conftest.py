@@ -6,6 +6,8 @@ import pytest
 
 import oarlock
 
+pytest_plugins = ["pytester"]
+
 with contextlib.suppress(ImportError):  # the GPU check runs without it
     from hypothesis import HealthCheck, settings
 

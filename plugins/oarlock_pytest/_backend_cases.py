@@ -129,8 +129,28 @@ def classifying(x: Tensor, y: Tensor) -> list[Tensor]:
 def windows(x: Tensor, y: Tensor) -> list[Tensor]:
     dense = F.conv2d(x, y[:, :, :3, :2], stride=[2, 1], padding=[1, 0], dilation=[1, 2])
     by_channel = F.conv2d(x, y[0, :, :2, :2].unsqueeze(1), groups=3)
-    return [dense, by_channel, F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2)]
+    uneven = F.conv2d(x, y[:, :, :2, :2], stride=2, padding=[0, 1, 2, 0])
+    return [dense, by_channel, uneven, F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2)]
 
+
+def _counting(*shape: int, dtype: str = "float32") -> Tensor:
+    return oarlock.to_tensor(np.arange(np.prod(shape)).reshape(shape), dtype)
+
+
+def _many_updates() -> Tensor:
+    total, ones = oarlock.zeros([1, 2], "bfloat16"), oarlock.ones([512, 2], "bfloat16")
+    return oarlock.index_add(total, oarlock.zeros([512], "int64"), 0, ones)
+
+
+# Where array libraries tend to differ from NumPy: the dtype that each needs, and the work.
+CORNERS: dict[str, tuple[str, Callable[[], Tensor]]] = {
+    "a fill value that overflows": ("float16", lambda: oarlock.full([2], -1e9, "float16")),
+    "uint8 positions are no mask": ("uint8", lambda: _counting(300)[oarlock.to_tensor([255, 0], "uint8")]),
+    "argmax of bools": ("bool", lambda: (_counting(4) > 1).argmax()),
+    "product of bools": ("bool", lambda: _counting(2, 2, dtype="bool") @ _counting(2, 2, dtype="bool")),
+    "running product of bools": ("bool", lambda: (_counting(4) != 2).cumprod()),
+    "many updates add up in float32": ("bfloat16", _many_updates),
+}
 
 CASES: list[tuple[Case, tuple[str, ...]]] = [
     (arithmetic, NUMBERS),

@@ -11,33 +11,31 @@ import pytest
 
 import oarlock
 from oarlock import Tensor, nn, static
+from oarlock.extension import find_op
 from oarlock.nn import functional as F
-from oarlock_pytest._backend_cases import CASES, DTYPES, Case, inputs_for, with_gradients
+from oarlock_numpy import array_kernels
+from oarlock_pytest._backend_cases import CASES, CORNERS, DTYPES, Case, inputs_for, with_gradients
+from oarlock_pytest._suite import Suite, normal, require_plugins
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
     from pathlib import Path
 
-    import pluggy
     from numpy.typing import NDArray
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 1e-2, "bfloat16": 6e-2}
 _MODES = pytest.mark.parametrize("mode", ["eager", "plan"])
 
 
-def _normal(*shape: int, seed: int = 0) -> NDArray[Any]:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
-
-
 def _batch(step: int) -> list[NDArray[Any]]:
-    return [_normal(12, 16, seed=step), np.arange(step, step + 12, dtype="int64") % 4]
+    return [normal(12, 16, seed=step), np.arange(step, step + 12, dtype="int64") % 4]
 
 
 def _classifier() -> nn.Layer:
     """With the same values everywhere, though devices draw different random numbers."""
     model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 4))
     for index, parameter in enumerate(model.parameters()):
-        parameter.set_value(_normal(*map(int, parameter.shape), seed=index) / 3)
+        parameter.set_value(normal(*map(int, parameter.shape), seed=index) / 3)
     return model
 
 
@@ -53,13 +51,8 @@ def _trainer(model: nn.Layer, optimizer: Any, mode: str) -> Callable[[int], Tens
     return lambda number: run(*map(oarlock.to_tensor, _batch(number)))
 
 
-def _require_plugins(*names: str) -> None:
-    if absent := [name for name in names if not oarlock.get_plugin_manager().has_plugin(name)]:
-        pytest.skip(f"the plugins {absent} are not loaded")
-
-
-class BackendSuite:
-    """Inherit this in a test class, and set `device`. Override `set_up` if the plugin is not installed.
+class BackendSuite(Suite):
+    """Inherit this in a test class, and set `device`.
 
     Attributes:
         device: What `set_device` calls it.
@@ -71,14 +64,9 @@ class BackendSuite:
     dtypes: ClassVar[Sequence[str]] = DTYPES
     tolerance: ClassVar[float] = 1e-4
 
-    def set_up(self, plugins: pluggy.PluginManager) -> None:
-        """Called before each test, with its fresh plugin manager."""
-
     @pytest.fixture(autouse=True)
-    def _on_the_device(self, oarlock_plugins: pluggy.PluginManager) -> None:
-        self.set_up(oarlock_plugins)
+    def _on_the_device(self, _prepared: None) -> None:
         oarlock.set_device(self.device)
-        oarlock.seed(0)
 
     @contextlib.contextmanager
     def _on_numpy(self) -> Iterator[None]:
@@ -102,10 +90,11 @@ class BackendSuite:
         for number, (result, wanted) in enumerate(zip(results, expected, strict=True)):
             assert not isinstance(result, Tensor) or result.place.device == oarlock.get_device()
             actual = np.asarray(result)
-            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), f"result {number}"
+            which = f"result {number}, from 0, of {getattr(reference or work, '__name__', 'the test')}"
+            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), which
             actual, wanted = actual.astype("float64"), wanted.astype("float64")
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            np.testing.assert_allclose(actual, wanted, 0, tolerance * scale, err_msg=f"result {number}")
+            np.testing.assert_allclose(actual, wanted, 0, tolerance * scale, err_msg=which)
 
     @_MODES
     @pytest.mark.parametrize(
@@ -131,7 +120,34 @@ class BackendSuite:
                 program, dict(zip("xy", arrays, strict=True)), results, return_numpy=False
             )
 
+        eagerly.__name__ = f"{case.__module__}.{case.__name__}"
         self._assert_as_on_the_cpu(eagerly if mode == "eager" else as_a_plan, eagerly, dtype)
+
+    def test_it_has_the_kernels_that_are_needed_and_no_misspelt_one(self) -> None:
+        backend = oarlock.extension.offers("oarlock_backends", device=self.device)[oarlock.get_device()]
+        own = {*backend.kernels, *oarlock.extension.offers("oarlock_kernels", backend=backend)}
+        assert all(map(find_op, own - {"assign_rows"}))
+        others = array_kernels(np).keys() - own - {"assign_rows"}
+        assert sorted(name for name in others if not find_op(name).decomposition) == []
+
+    @pytest.mark.parametrize("corner", CORNERS)
+    def test_corners(self, corner: str) -> None:
+        dtype, work = CORNERS[corner]
+        if dtype not in self.dtypes:
+            pytest.skip(f"{self.device} has no {dtype}")
+        self._assert_as_on_the_cpu(lambda: [work()])
+
+    def test_any_array_can_be_fed_and_is_neither_changed_nor_kept(self) -> None:
+        with static.program_guard(program := static.Program()):
+            x = static.data("x", [None])
+            results = [x * 2, x.clone(), x]
+        for feed in (normal(4)[::-1], np.ones(4, "i1,f4")["f1"], np.broadcast_to(normal(1), [4]), normal(4)):
+            before = feed.copy()
+            fetched = static.Executor().run(program, {"x": feed}, results, return_numpy=False)
+            np.testing.assert_array_equal(feed, before)
+            if feed.flags.writeable:
+                feed += 1
+            oarlock.testing.assert_close(fetched, [before * 2, before, before])
 
     @_MODES
     def test_nan_infinity_and_empty_tensors(self, mode: str) -> None:
@@ -178,6 +194,8 @@ class BackendSuite:
         np.testing.assert_allclose(moments, [3, 1 / 3, 0, 1, 0.3], atol=0.05)
         oarlock.seed(0)
         np.testing.assert_allclose([one.numpy() for _ in range(4) for one in draw()], draws, atol=1e-5)
+        oarlock.seed(1)
+        assert not any(np.allclose(*pair) for pair in zip(run(), draws, strict=False))
 
     @_MODES
     def test_a_bad_position_is_an_error_and_trains_nothing(self, mode: str) -> None:
@@ -218,7 +236,7 @@ class BackendSuite:
     @_MODES
     def test_row_sparse_training(self, mode: str) -> None:
         def train() -> list[Tensor]:
-            table = nn.Embedding(9, 4, sparse=True, weight_attr=nn.initializer.Assign(_normal(9, 4)))
+            table = nn.Embedding(9, 4, sparse=True, weight_attr=nn.initializer.Assign(normal(9, 4)))
             optimizer = oarlock.optimizer.Adam(0.1, parameters=table.parameters(), lazy_mode=True)
 
             def step(ids: Tensor) -> None:
@@ -250,7 +268,7 @@ class BackendSuite:
 
     @_MODES
     def test_pruned_weights_stay_zero_under_mixed_precision(self, mode: str) -> None:
-        _require_plugins("amp", "asp")
+        require_plugins("amp", "asp")
         if "float16" not in self.dtypes:
             pytest.skip(f"{self.device} has no float16")
 
@@ -290,7 +308,7 @@ class BackendSuite:
             )
             with static.program_guard(main, startup):
                 weight = oarlock.create_parameter(
-                    [16, 4], default_initializer=nn.initializer.Assign(_normal(16, 4))
+                    [16, 4], default_initializer=nn.initializer.Assign(normal(16, 4))
                 )
                 logits = static.data("x", [None, 16]) @ weight * oarlock.to_tensor([1.0, 0.5, 0.25, 2])
                 loss = F.cross_entropy(logits, static.data("labels", [None], "int64"))

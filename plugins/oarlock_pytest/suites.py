@@ -2,8 +2,10 @@
 
 import pytest
 
-pytest.register_assert_rewrite("oarlock_pytest._backend_suite")
+pytest.register_assert_rewrite(*(f"oarlock_pytest._{kind}_suite" for kind in ("backend", "mask", "startup")))
 
 from oarlock_pytest._backend_suite import BackendSuite  # noqa: E402
+from oarlock_pytest._mask_suite import MaskAlgorithmSuite  # noqa: E402
+from oarlock_pytest._startup_suite import StartupStrategySuite  # noqa: E402
 
-__all__ = ["BackendSuite"]
+__all__ = ["BackendSuite", "MaskAlgorithmSuite", "StartupStrategySuite"]

@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-peers test-install test-nvrtc wheel gpu-check bench-pretrained bench-clicks
+.PHONY: demo test lint docs test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -17,6 +17,10 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-docs
+	$(BIN)/python docs/hook_reference.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(BIN)/python -m pytest -m peers

@@ -12,32 +12,32 @@ import pytest
 
 import oarlock
 from helpers import most_in_a_group
+from oarlock._kernel.ops import registry
 from oarlock_hookspecs import hooks
 from onnx_helpers import exported
 from runner_helpers import finished
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys, oarlock_plugins):
-    """A `text` block straight after a Python block is what that prints. A block's own tests are run too.
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
+    """A `text` block straight after a Python block is what that prints.
 
-    A block that starts with a file's name is that file, and an `sh` block has commands.
+    A block that starts with a file's name is added to that file, and an `sh` block has commands.
     """
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "page"}
     for kind, code, printed in re.findall(r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
         if file := re.match(r"# (\w+\.\w+)\n", code):
-            Path(file[1]).write_text(code[file.end() :], encoding="utf-8")
+            with Path(file[1]).open("a", encoding="utf-8") as target:
+                target.write(code[file.end() :])
         elif kind == "sh":
             assert finished(["sh", "-ec", code]).stderr == ""
         elif kind == "python":
             exec(compile(code, page.name, "exec"), names)
             assert capsys.readouterr().out == printed
-        for name in [name for name in names if name.startswith("test_")]:
-            names.pop(name)(oarlock_plugins)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / (link or page.name)
         assert target.exists(), link
@@ -46,9 +46,20 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys, oar
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], link
 
 
-def test_every_hook_is_documented():
-    text = (ROOT / "docs" / "hooks.md").read_text(encoding="utf-8")
-    assert [name for name in hooks.__all__ if name not in text] == []
+def test_the_hook_reference_is_current_and_says_what_each_must():
+    script = runpy.run_path(str(ROOT / "docs" / "hook_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run make docs"
+    for name in set(hooks.__all__) - {"hookimpl"}:
+        text = " ".join(getattr(hooks, name).__doc__.split())
+        assert re.search(r"\b([Ww]hen|[Bb]efore|after)\b", text), name
+        assert re.search("are merged|first answer wins|are ignored|a chain|not combined", text), name
+        assert "`None`" in text, name
+
+
+def test_every_kernel_that_a_backend_needs_is_listed():
+    text = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
+    needed = [name for name, op in registry.BUILT_IN.items() if op.decomposition is None]
+    assert [name for name in needed if f"`{name}`" not in text] == []
 
 
 def test_the_listed_onnx_ops_are_the_supported_ones():

@@ -20,6 +20,7 @@ BUILT_ON_THE_KERNEL += ("oarlock._summary", "oarlock.io", "oarlock.metric", "oar
 BUILT_ON_THE_KERNEL += (
     "oarlock_onnx",
     "oarlock.commands",
+    "oarlock.testing",
     "oarlock_runner",
     "oarlock_startup",
     "oarlock_mpi",
@@ -28,13 +29,33 @@ BUILT_ON_THE_KERNEL += (
 
 
 def module_name(path):
-    return ".".join(path.relative_to(ROOT).with_suffix("").parts[1:]).removesuffix(".__init__")
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts[3 if parts[0] == "examples" else 1 :]).removesuffix(".__init__")
 
 
 @pytest.mark.parametrize("name", [name for name in map(module_name, SOURCES) if "._" not in name])
 def test_a_public_module_lists_what_it_has(name):
     module = importlib.import_module(name)
     assert [item for item in module.__all__ if not hasattr(module, item)] == []
+
+
+def test_the_api_reference_has_every_public_module():
+    listed = re.findall(r"`(oarlock[\w.]*)`", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"))
+    found = {importlib.import_module(name).__name__ for name in listed}
+    public = {name for name in map(module_name, SOURCES) if "._" not in name}
+    assert public - found == {
+        *("oarlock.incubate", "oarlock.utils", "oarlock_native"),  # which have nothing of their own
+        *("oarlock_amp.static.decorator", "oarlock_hookspecs.hooks"),
+    }
+
+
+def test_type_checkers_are_told_of_every_mounted_name():
+    for name, target in oarlock.extension.offers("oarlock_namespaces").items():
+        *packages, last = name.split(".")[1:]
+        folder = ROOT.joinpath("plugins", "oarlock-stubs", *packages)
+        assert f'"{last}"' in (folder / "_mounted.pyi").read_text(encoding="utf-8")
+        if ":" not in target:
+            assert (folder / f"{last}.pyi").read_text(encoding="utf-8") == f"from {target} import *\n"
 
 
 def private_uses(path):
@@ -56,6 +77,7 @@ def private_uses(path):
 
 def test_plugins_and_layers_use_public_names_only():
     paths = [path for path in SOURCES if module_name(path).startswith(BUILT_ON_THE_KERNEL)]
+    paths += (ROOT / "examples" / "plugins").glob("*/oarlock_*/*.py")
     assert len(paths) > 30
     assert {module_name(path): uses for path in paths if (uses := list(private_uses(path)))} == {}
 

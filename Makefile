@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-clicks
+.PHONY: demo test lint docs test-slow test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -21,6 +21,9 @@ lint: $(VENV)/has-dev
 docs: $(VENV)/has-docs
 	$(BIN)/python docs/hook_reference.py
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
+
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -m slow --numprocesses auto
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(BIN)/python -m pytest -m peers

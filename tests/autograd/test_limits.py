@@ -91,6 +91,7 @@ def static_step(count):
     return lambda: oarlock.autograd.register_backward_final_hook(count) and program.run(program.loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [eager_step, static_step, lambda count: eager_step(count, oarlock.jit.to_static)],

@@ -7,9 +7,10 @@ from oarlock.runner import Checkpoint, run
 
 from runner_helpers import assert_same_values, config, mpiexec, outcome, started, trainer, wait_until, written
 
-pytestmark = pytest.mark.skipif(
-    not Path("/proc/self/stat").exists(), reason="finds processes as Linux lists them"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="finds processes as Linux lists them"),
+]
 
 COLLECTIVE, SERVERS = {"fleet_mode": "collective"}, {"distribute_strategy": "sync"}
 

@@ -21,6 +21,8 @@ from runner_helpers import (
     written,
 )
 
+pytestmark = pytest.mark.slow
+
 FLEETS = {
     "collective": (2, {"fleet_mode": "collective"}),
     "ps": (4, {"server_num": 2, "distribute_strategy": "sync"}),

@@ -1,4 +1,8 @@
+import pytest
+
 from oarlock_pytest.suites import StartupStrategySuite
+
+pytestmark = pytest.mark.slow
 
 
 class TestCollective(StartupStrategySuite):

@@ -34,7 +34,6 @@ from oarlock._kernel.shapes import (
 )
 from oarlock._kernel.sparsity import (
     NMPattern,
-    PackedWeight,
     convolution_weight,
     find_pattern,
     product_weight,
@@ -63,7 +62,6 @@ __all__ = [
     "NMPattern",
     "Node",
     "Op",
-    "PackedWeight",
     "PlanLine",
     "PluginRecord",
     "Segment",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import oarlock
 from oarlock import static
-from oarlock.extension import list_plugins, offers
+from oarlock.extension import absent_plugins_hint, offers
 from oarlock_runner._building import Builder
 from oarlock_runner._checkpoints import Checkpoint, checkpoint_paths, last_epoch_in
 from oarlock_runner._config.document import Document, Place
@@ -129,29 +129,33 @@ def _check_keys(document: Document, runner: RunnerConfig) -> None:
         reject_if(late, "asp", "start_epoch counts from 0, so it must be less than epochs")
 
 
+def _not_offered(name: str, offered: Collection[str], hook: str) -> str:
+    problem, hint = (
+        f"{name!r} is none of {list(offered)}; {nearest(name, offered)}",
+        absent_plugins_hint(hook),
+    )
+    return f"{problem}.{hint}" if hint else problem
+
+
 def _check_offers(builder: Builder, runner: RunnerConfig) -> None:
     """What plugins, and the user's files, must provide."""
     document = builder.config.document
-    absent = [f"{one.name} is {one.state} ({one.reason})" for one in list_plugins() if one.state != "active"]
-    hint = f". Of the installed plugins, {'; '.join(absent)}" if absent else ""
     strategies, modes = offers("oarlock_startup_strategies"), offers("oarlock_fleets")
     if runner.is_fleet and runner.fleet_mode not in modes:
-        problem = f"{runner.fleet_mode!r} is none of {list(modes)}; {nearest(runner.fleet_mode, modes)}{hint}"
+        problem = _not_offered(runner.fleet_mode, modes, "oarlock_fleets")
         document.reject((*runner.place, "fleet_mode"), problem)
     elif runner.startup_class_path is None and runner.strategy not in strategies:
-        problem = (
-            f"{runner.strategy!r} is none of {list(strategies)}; {nearest(runner.strategy, strategies)}{hint}"
-        )
+        problem = _not_offered(runner.strategy, strategies, "oarlock_startup_strategies")
         document.reject((*runner.place, "startup"), problem)
     elif runner.startup in modes and (not runner.is_fleet or runner.fleet_mode != runner.startup):
         problem = f"this needs class local_cluster_train or cluster_train, and fleet_mode {runner.startup}"
         document.reject((*runner.place, "startup"), problem)
     if runner.asp and not hasattr(oarlock.incubate, "asp"):
-        document.reject((*runner.place, "asp"), f"this needs the asp plugin{hint}")
+        document.reject((*runner.place, "asp"), f"this needs the asp plugin.{absent_plugins_hint()}")
     elif runner.asp and runner.asp.mask_algo not in (
         known := oarlock.incubate.asp.mask_algorithms(calibrated=False)
     ):
-        problem = f"{runner.asp.mask_algo!r} is none of {known}; {nearest(runner.asp.mask_algo, known)}"
+        problem = _not_offered(runner.asp.mask_algo, known, "oarlock_mask_algorithms")
         document.reject((*runner.asp.place, "mask_algo"), problem)
     with _blaming(document, (*runner.place, "device")):
         try:

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from helpers import assert_close, mlp, most_in_a_group, normal
 from oarlock import jit
 from oarlock._kernel.files import read_file, write_file
-from oarlock.extension import NMPattern, PackedWeight
+from oarlock._kernel.sparsity import PackedWeight
+from oarlock.extension import NMPattern
 from oarlock.static import InputSpec
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "model-v1.oarlock"

@@ -141,6 +141,7 @@ class RowSparseTensor(Tensor):
 
 
 def is_row_sparse(tensor: object) -> TypeGuard[RowSparseTensor]:
+    """Whether this is a gradient that holds only some rows of its parameter."""
     return isinstance(tensor, RowSparseTensor) and tensor.is_selected_rows()
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.autograd.hooks import HookHandle, HookList, call_hook
 from oarlock._kernel.jit import model_format
-from oarlock._kernel.jit.loading import TranslatedLayer
 from oarlock._kernel.jit.to_static import StaticFunction
 from oarlock._kernel.jit.tracing import trace
+from oarlock._kernel.jit.translated import TranslatedLayer
 from oarlock._kernel.jit.writing import describe_model, write_model
 from oarlock._kernel.layer import Layer
 from oarlock._kernel.plugins.manager import notify

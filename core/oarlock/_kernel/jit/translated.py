@@ -1,0 +1,170 @@
+"""A Layer that runs a graph of ops, as a model file describes it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from oarlock._kernel.dims import Dim
+from oarlock._kernel.dtypes import DTypeLike
+from oarlock._kernel.exchange import move_in_place
+from oarlock._kernel.jit import model_format
+from oarlock._kernel.jit.tracing import build_results, trace
+from oarlock._kernel.layer import Layer
+from oarlock._kernel.ops.creation import to_tensor
+from oarlock._kernel.ops.registry import find_op
+from oarlock._kernel.plugins.backends import Place, device_name
+from oarlock._kernel.plugins.manager import notify
+from oarlock._kernel.shapes import resolve
+from oarlock._kernel.state import current_device, overriding, thread
+from oarlock._kernel.static.executor import Executor, PreparedProgram
+from oarlock._kernel.static.inputs import InputSpec
+from oarlock._kernel.static.modes import in_dynamic_mode
+from oarlock._kernel.tensor import Tensor
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from oarlock._kernel.static.program import Program, Value
+
+
+class _Traced(NamedTuple):
+    program: Program
+    plan: PreparedProgram
+    outputs: list[Tensor]
+
+
+class TranslatedLayer(Layer):
+    """A model as a graph of ops, such as `jit.load` gives.
+
+    In eval mode it runs a prepared plan. After `train()`, or given an input that needs a gradient, it runs
+    op by op with autograd, like any layer. `input_spec` and `output_names` describe it.
+    """
+
+    _traced: _Traced | None = None
+
+    def __init__(self, document: Mapping[str, Any], variables: Sequence[Tensor], source: str) -> None:
+        super().__init__()
+        self.training = False
+        self.input_spec = [
+            InputSpec(model_format.decode_attribute(item["shape"]), item["dtype"], item["name"])
+            for item in document["inputs"]
+        ]
+        unnamed = [f"output_{index}" for index in range(len(document["outputs"]))]
+        self.output_names: list[str] = list(document.get("output_names", unnamed))
+        self._document = document
+        self._source = source
+        self._input_names = [str(spec.name) for spec in self.input_spec]
+        self._nodes = [
+            (
+                node["op"],
+                node["inputs"],
+                {k: model_format.decode_attribute(v) for k, v in node["attributes"].items()},
+                node.get("finds", ()),
+            )
+            for node in document["nodes"]
+        ]
+        self._variables = list(variables)
+        self._device = variables[0].place.device if variables else current_device()
+        described = zip(document["variables"], variables, strict=True)
+        self._paths = [(path, tensor) for variable, tensor in described for path in variable["paths"]]
+        self._trace()  # which puts the whole graph through its shape rules
+
+    def _own_tensors(self) -> list[tuple[str, Tensor]]:
+        return self._paths
+
+    def program(self) -> Program:
+        """The model's graph."""
+        return self._trace().program
+
+    def output_values(self) -> list[Value]:
+        """The values of `program()` that it returns."""
+        program, _, outputs = self._trace()
+        return [program._value_of(tensor) for tensor in outputs]
+
+    def plan(self) -> PreparedProgram:
+        """What runs in eval mode. Print it to see the steps and their kernels."""
+        return self._trace().plan
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if named:
+            rest = self._input_names[len(inputs) :]
+            if named.keys() != set(rest):
+                raise TypeError(f"this model needs the inputs {rest} here, but got {list(named)}")
+            inputs += tuple(named[name] for name in rest)
+        if len(inputs) != len(self._input_names):
+            raise TypeError(f"this model takes the inputs {self._input_names}, but got {len(inputs)}")
+        feed, differentiated = {}, self.training
+        for index, item in enumerate(inputs):
+            feed[self._input_names[index]] = item
+            differentiated = differentiated or not getattr(item, "stop_gradient", True)
+        if (differentiated and thread.grad_enabled) or not in_dynamic_mode():
+            with overriding(thread, device=self._device):
+                outputs = self._replay(*inputs)
+        else:
+            outputs = (self._traced or self._trace()).plan(feed, return_numpy=False)
+        return build_results(self._document["structure"], outputs)
+
+    def _trace(self) -> _Traced:
+        if self._traced is None:
+            with overriding(thread, origin=self._source, device=self._device):
+                program, _, outputs = trace(self._replay, self.input_spec)
+            build_results(self._document["structure"], outputs)
+            for variable in self._variables:
+                program._value_of(variable)
+            fetches = [program._value_of(tensor).name for tensor in outputs]
+            self._traced = _Traced(
+                program, Executor(self._device).prepare(program, self._input_names, fetches), outputs
+            )
+        return self._traced
+
+    def _replay(self, *inputs: Any) -> list[Tensor]:
+        values = [
+            item
+            if isinstance(item, Tensor)
+            else to_tensor(item, None if hasattr(item, "dtype") else spec.dtype)
+            for item, spec in zip(inputs, self.input_spec, strict=True)
+        ]
+        sizes = self._free_sizes(values)
+        values += self._variables
+        for name, numbers, attributes, finds in self._nodes:
+            values += find_op(name).apply(
+                *[values[number] for number in numbers], **resolve(attributes, sizes)
+            )
+            sizes.update({symbol: values[number].spec.shape[axis] for symbol, number, axis in finds})
+        return [values[number] for number in self._document["outputs"]]
+
+    def _free_sizes(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        sizes: dict[str, Any] = {}
+        for tensor, spec in zip(inputs, self.input_spec, strict=True):
+            pairs = list(zip(spec.shape, tensor.spec.shape, strict=False))
+            fixed_agree = all(isinstance(want, Dim) or want == got for want, got in pairs)
+            if tensor.dtype != spec.dtype or tensor.ndim != len(spec.shape) or not fixed_agree:
+                raise ValueError(
+                    f"input {spec.name!r} is {tensor.spec}, "
+                    f"but the model expects {spec.dtype} of shape {list(spec.shape)}"
+                )
+            sizes.update({str(want.name): got for want, got in pairs if isinstance(want, Dim)})
+        return sizes
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        unmatched = super().set_state_dict(state_dict, use_structured_name)
+        notify("oarlock_load_post", layer=self)
+        return unmatched
+
+    set_dict = load_dict = set_state_dict
+
+    def to(
+        self, device: Place | str | None = None, dtype: DTypeLike | None = None, blocking: bool | None = None
+    ) -> Self:
+        if dtype is not None:
+            raise TypeError("a loaded model keeps the dtypes it was saved in; for 16 bits, use amp.auto_cast")
+        super().to(device, None, blocking)
+        self._device, self._traced = device_name(device or self._device), None
+        for variable in self._variables:
+            move_in_place(variable, self._device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_traced": None}  # a copy has its own weights, and so needs its own plan

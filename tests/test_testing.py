@@ -55,7 +55,7 @@ def test_close_takes_tolerances_and_only_numbers():
         (oarlock.tanh, normal(3)),
         (lambda x: x, normal(2)),
         (lambda x, y: [x @ y, x.argmax(), y.sum().exp()], [normal(2, 3), normal(3, 2)]),
-        (lambda x, unused: x * 2, [normal(), normal(2)]),
+        (lambda x, flat: x * (flat > 0).astype(x.dtype), [normal(), normal(2)]),
         (nn.functional.cross_entropy, [normal(3, 4), np.array([1, 0, 3])]),
         (lambda x, p: nn.functional.dropout(x, p).square(), [normal(100), 0.5]),
     ],
@@ -134,3 +134,12 @@ def test_sparse_models():
     model[2].weight.set_value(normal(8, 4))
     with pytest.raises(AssertionError, match=r"2\.weight keeps more"):
         assert_sparse(model)
+
+
+def test_gradcheck_refuses_what_it_would_not_check():
+    layer, x = oarlock.nn.Linear(2, 2).to(dtype="float64"), oarlock.randn([3, 2])
+    with pytest.raises(ValueError, match="no result depends on input 1"):
+        gradcheck(lambda x, weight: layer(x), [x, layer.weight])
+    with pytest.raises(TypeError, match="tensors in input 1 would not be checked"):
+        gradcheck(lambda x, others: x + others[0], [x, [x]])
+    assert gradcheck(lambda x: (x > 0).astype("float64"), x)

@@ -252,6 +252,11 @@ __all__ = [  # noqa: RUF022
 ]
 # fmt: on
 
+if _typing.TYPE_CHECKING:
+    from oarlock import _mounted
+
+    __all__ += _mounted.__all__  # type: ignore[has-type]  # for pyright
+
 
 def _late(name: str) -> _typing.Any:
     if name == "bfloat16":

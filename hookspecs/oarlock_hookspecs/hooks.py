@@ -91,7 +91,7 @@ def oarlock_ops() -> Iterable[Op] | None:
 def oarlock_kernels(backend: Backend) -> Mapping[str, Kernel] | None:
     """Add kernels to `backend`, by op name, when its device is first used.
 
-    They take precedence over the backend's own.
+    They take precedence over the backend's own. A built-in op that gets one is no longer compiled.
 
     All answers are merged, and two kernels for one op are an error. `None` adds nothing.
     """

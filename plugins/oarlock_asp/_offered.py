@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import MaskAlgorithm
 
 _HOOK = "oarlock_mask_algorithms"
-_ARGUMENTS = ("weight", "keep", "m", "gram", "drift")
+_ALWAYS_KNOWN = ("weight", "keep", "m")
+_ARGUMENTS = (*_ALWAYS_KNOWN, "gram", "drift")
 
 
 class UnknownAlgorithmError(ValueError, AssertionError):
@@ -44,7 +45,18 @@ class Algorithm:
 
     @property
     def takes(self) -> list[str]:
-        return [name for name in inspect.signature(self.function).parameters if name in _ARGUMENTS]
+        parameters = inspect.signature(self.function).parameters
+        is_open = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        return [name for name in _ARGUMENTS if name in parameters or (is_open and name in _ALWAYS_KNOWN)]
+
+    def check_signature(self) -> None:
+        try:
+            inspect.signature(self.function).bind(**dict.fromkeys(self.takes))
+        except TypeError as error:
+            raise ValueError(
+                f"the mask algorithm {self.name!r} cannot be called ({error}); it may take "
+                f"{list(_ARGUMENTS)}, by keyword"
+            ) from None
 
     @property
     def is_calibrated(self) -> bool:
@@ -74,6 +86,8 @@ class Algorithm:
                 f"{fault} keeps more than {keep} of {m} in {broken} groups; a group is {m} neighbouring rows "
                 "of one column"
             )
+        if not mask.any() and weight.any():
+            raise ValueError(f"{fault} keeps nothing; its mask must be true where a value stays")
         if not all(np.isfinite(part).all() for part in others):
             raise ValueError(f"{fault} gave values with NaN or infinity; choose another")
         values = np.where(mask, others[0], 0) if others else None
@@ -86,7 +100,9 @@ def find_algorithm(name: object) -> Algorithm:
         raise UnknownAlgorithmError(
             f"there is no mask_algo {name!r}; choose from {list(offered)}.{absent_plugins_hint(_HOOK)}"
         )
-    return Algorithm(name, offered[name])
+    algorithm = Algorithm(name, offered[name])
+    algorithm.check_signature()
+    return algorithm
 
 
 def mask_algorithms(*, calibrated: bool | None = None) -> list[str]:

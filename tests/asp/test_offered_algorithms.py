@@ -51,7 +51,8 @@ def test_one_that_takes_the_gram_matrix_is_calibrated(offer):
         (lambda weight: weight == weight, "keeps more than 2 of 4"),
         (lambda weight: weight.T > 0, "bool mask of shape"),
         (lambda weight: weight.fill(0), "bool mask of shape"),
-        (lambda weight: (weight > 9, weight * np.nan), "NaN"),
+        (lambda weight: (first_ones(weight, 2, 4), weight * np.nan), "NaN"),
+        (lambda weight: weight > 9, "keeps nothing"),
         (lambda scores: scores > 0, "(?s)scores.*may take"),
     ],
 )
@@ -62,6 +63,12 @@ def test_a_wrong_answer_changes_nothing(offer, function, message):
     with pytest.raises((TypeError, ValueError), match=message):
         asp.prune_model(layer, mask_algo="theirs")
     assert_close(layer.weight, before, rtol=0, atol=0)
+
+
+def test_one_that_takes_any_keyword_gets_the_pattern(offer):
+    offer(lambda **given: first_ones(**given))
+    asp.prune_model(layer := nn.Linear(8, 3), keep=3, mask_algo="theirs")
+    assert asp.calculate_density(layer.weight) == 0.75
 
 
 def test_an_unknown_one_lists_those_available(offer):

@@ -76,6 +76,53 @@ def test_wrong_rules_cannot_send_compiled_code_out_of_bounds(oarlock_plugins):
         static.Executor().run(feed={"x": normal(99), "y": normal(2)}, fetch_list=[result])
 
 
+def test_an_op_cannot_take_a_built_in_name_but_a_py_layer_can():
+    with pytest.raises(ValueError, match="already has an op 'sigmoid'"):
+        Op("sigmoid", lambda x: x)
+
+    class tanh(oarlock.autograd.PyLayer):
+        forward = backward = staticmethod(lambda context, x: x * 3)
+
+    x = oarlock.to_tensor(1.0, stop_gradient=False)
+    assert oarlock.grad(tanh.apply(x), x)[0].item() == 3
+
+
+@pytest.mark.parametrize("name", ["tanh", "softmax", "linear"])
+def test_a_replaced_kernel_runs_in_plans_and_loaded_models_too(name, oarlock_plugins, tmp_path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Softmax()), oarlock.to_tensor(normal(4, 8))
+    before = model(x)
+    kernel = oarlock.extension.offers("oarlock_backends", device="cpu")["cpu"].kernels[name]
+    doubled = {name: lambda *arrays, **attributes: kernel(*arrays, **attributes) * 2}
+    oarlock_plugins.register(types.SimpleNamespace(oarlock_kernels=hookimpl(lambda: doubled)))
+    after = model(x)
+    assert not np.allclose(after, before)
+    oarlock.jit.save(model, tmp_path / "model", [x])
+    planned = [oarlock.jit.load(tmp_path / "model")(x), oarlock.jit.to_static(model)(x)]
+    oarlock.testing.assert_close(planned, [after, after])
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "problem"),
+    [
+        (lambda grad: [grad, grad], r"gives float32\[4, 3\] for input 1, and not a Tensor of float32\[3\]"),
+        (lambda grad: [grad.astype("float64"), None], "gives float64"),
+        (lambda grad: [np.ones((4, 3), "float32"), None], "gives ndarray"),
+        (lambda grad: grad, "must return a list of 2"),
+        (lambda grad: [grad], "must return a list of 2"),
+    ],
+)
+def test_a_wrong_answer_from_a_gradient_rule_names_the_op(rule, problem, planned):
+    shift = Op("shift", lambda x, y: x, lambda _, grad: rule(grad), decomposition=oarlock.add)
+    x, y = (oarlock.to_tensor(one, stop_gradient=False) for one in (normal(4, 3), normal(3)))
+
+    def step():
+        shift(x, y).sum().backward()
+
+    with pytest.raises((TypeError, ValueError), match=f"the gradient rule of shift {problem}"):
+        (oarlock.jit.to_static(step) if planned else step)()
+
+
 class Boxed:
     """An array that core would trip over if it looked inside."""
 

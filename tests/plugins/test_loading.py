@@ -18,6 +18,7 @@ REGISTERS_AND_FAILS = """
 import types
 oarlock.get_plugin_manager().register(types.SimpleNamespace(oarlock_gradient=oarlock_gradient))
 oarlock.jit.register_save_pre_hook(lambda *_: 1 / 0)
+oarlock.autograd.register_backward_final_hook(lambda: 1 / 0)
 raise OSError("halfway")
 """
 USES_OARLOCK = f"""
@@ -82,6 +83,8 @@ def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
         (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(tensor=None): pass", "never get tensor"),
         (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(**all): pass", r"no argument \*\*all"),
         (WORKING + "@oarlock.hookimpl\nasync def oarlock_reduce(): pass", "is async"),
+        (WORKING + "@oarlock.hookimpl\ndef oarlock_reduce(): yield", "would never run"),
+        ("import oarlock\nclass Hooks:\n @oarlock.hookimpl\n def oarlock_reduce(self): pass", "class Hooks"),
         (WORKING + "def (", "SyntaxError"),
         ("raise SystemExit('bye')", "bye"),
         (WORKING + REGISTERS_AND_FAILS, "halfway"),
@@ -110,6 +113,53 @@ def test_a_plugin_may_use_oarlock_and_later_plugins_while_it_is_imported(install
         assert gradient_of_identity() == 2
         names = [name for name, _ in oarlock.get_plugin_manager().list_name_plugin()]
         assert names == sorted(names) == [record.name for record in list_plugins()]
+
+
+def test_a_plugin_is_not_blamed_for_one_that_loads_during_its_import(install, monkeypatch):
+    install("innocent", "early", USES_OARLOCK)
+    install("culprit", "late", "import not_installed")
+    monkeypatch.setenv("OARLOCK_STRICT", "1")
+    with isolated():
+        result = CliRunner().invoke(main, ["plugins"])
+    assert result.output.startswith("Error: the oarlock plugin 'late' of culprit")
+    assert "innocent" not in result.output
+
+
+def test_a_stranger_cannot_displace_a_shipped_plugin(install):
+    install("aardvark", "numpy", WORKING)
+    with isolated(), pytest.warns(RuntimeWarning, match="of aardvark.*oarlock already provides"):
+        assert gradient_of_identity() == 1
+
+
+def test_the_listing_survives_a_plugin_that_cannot_tell_if_it_is_available(oarlock_plugins):
+    oarlock_plugins.register(types.SimpleNamespace(oarlock_unavailable=hookimpl(lambda: 1 / 0)), "odd")
+    assert (
+        "odd is unavailable: its oarlock_unavailable raised Zero"
+        in CliRunner().invoke(main, ["plugins"]).output
+    )
+
+
+def test_a_method_without_self_is_refused(oarlock_plugins):
+    class Plugin:
+        @hookimpl
+        def oarlock_gradient(grad):
+            pass
+
+    with pytest.raises(pluggy.PluginValidationError, match="lacks self"):
+        oarlock_plugins.register(Plugin())
+
+
+def test_a_misspelt_kernel_and_a_misplaced_namespace_warn(oarlock_plugins):
+    oarlock_plugins.register(
+        types.SimpleNamespace(
+            oarlock_kernels=hookimpl(lambda: {"mutliply": max}),
+            oarlock_namespaces=hookimpl(lambda: {"oarlock.nn.mine": "json"}),
+        )
+    )
+    with pytest.warns(RuntimeWarning, match="call it 'multiply'"):
+        oarlock.ones([1])
+    with pytest.warns(RuntimeWarning, match="cannot mount json as 'oarlock.nn.mine'"):
+        assert not hasattr(oarlock.incubate, "mine")
 
 
 def test_a_class_is_refused_in_place_of_its_object(oarlock_plugins):
@@ -182,15 +232,17 @@ def test_core_computes_nothing_itself(make, monkeypatch):
         make()
 
 
+@pytest.mark.filterwarnings("default:the oarlock plugin")
 def test_the_plugins_command(install, monkeypatch):
     install("stranger", "broken", "raise ValueError('[bold]as typed[/oops]')")
     monkeypatch.setenv("OARLOCK_DISABLE", "native")
-    with isolated(), pytest.warns(RuntimeWarning):
+    with isolated():
         output = CliRunner().invoke(main, ["plugins"], catch_exceptions=False).output
     rows = [line.split() for line in output.splitlines()]
     assert ["numpy", "oarlock", oarlock.__version__, "active", "oarlock_backends"] in rows
     assert ["broken", "stranger", "1.2", "failed"] in rows
     assert "native is disabled: named in OARLOCK_DISABLE" in output
+    assert output.count("Warning: the oarlock plugin 'broken'") == 1
     assert "[bold]as typed[/oops]" in output
 
 

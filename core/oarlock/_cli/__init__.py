@@ -6,7 +6,7 @@ import click
 
 import oarlock
 from oarlock._cli.new_plugin import new_plugin
-from oarlock.commands import print_table, printable
+from oarlock.commands import plain_errors, print_table, printable
 from oarlock.extension import absent_plugins_hint, list_plugins, offers
 
 
@@ -22,10 +22,8 @@ class _ExtensibleGroup(click.Group):
         return found
 
     def _offered(self) -> dict[str, click.Command]:
-        try:
+        with plain_errors():
             offered = offers("oarlock_commands")
-        except RuntimeError as error:
-            raise click.ClickException(printable(error)) from error
         for name in sorted(offered.keys() & self.commands.keys()):
             raise click.ClickException(f"a plugin offers the command {name!r}, which oarlock has; rename it")
         return offered
@@ -40,7 +38,8 @@ def main() -> None:
 @main.command()
 def plugins() -> None:
     """List the installed plugins, with their hooks and state."""
-    records = list_plugins()
+    with plain_errors():
+        records = list_plugins()
     rows = [
         (one.name, f"{one.distribution} {one.version}", one.state, "\n".join(one.hooks)) for one in records
     ]

@@ -29,7 +29,7 @@ class Op:
     """An op: tensors go in by position, and attributes by keyword.
 
     Attributes:
-        name: What backends and model files call it.
+        name: What backends and model files call it. It cannot be that of a built-in op.
         infer: `infer(*specs, **attributes)` checks the inputs and returns the result's `Spec`, or a list of
             them for several results.
         gradient: `gradient(context, *output_grads)` returns a gradient or `None` for each input, written in
@@ -52,10 +52,28 @@ class Op:
     )
     traits: frozenset[str] = attrs.field(default=frozenset(), converter=_as_traits, kw_only=True)
     decomposition: Callable[..., Tensor | Sequence[Tensor]] | None = attrs.field(default=None, kw_only=True)
+    _has_foreign_gradient: bool = attrs.field(init=False)
+
+    @_has_foreign_gradient.default
+    def _gradient_is_foreign(self) -> bool:
+        """The kernel's own rules are spared the checks on what a rule returns."""
+        return not str(getattr(self.gradient, "__module__", "")).startswith("oarlock._kernel.")
+
+    def __attrs_post_init__(self) -> None:
+        # A compiler may copy a built-in op to change its traits.
+        if self.name in BUILT_IN and self.infer is not BUILT_IN[self.name].infer:
+            raise ValueError(
+                f"oarlock already has an op {self.name!r}; choose another name, or replace its kernel with "
+                "the oarlock_kernels hook"
+            )
 
     def __call__(self, /, *inputs: Tensor, **attributes: Any) -> Tensor:
         """Compute or record an op that has one result."""
-        (result,) = apply(self, inputs, attributes)
+        results = apply(self, inputs, attributes)
+        try:
+            (result,) = results
+        except ValueError:
+            raise TypeError(f"{self.name} has {len(results)} results; call its apply()") from None
         return result
 
     def apply(self, /, *inputs: Tensor, **attributes: Any) -> list[Tensor]:

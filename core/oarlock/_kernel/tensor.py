@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock._kernel import names
 from oarlock._kernel.autograd.hooks import HookList
-from oarlock._kernel.dims import Size, shown
+from oarlock._kernel.dims import shown
 from oarlock._kernel.ops.views import View
 from oarlock._kernel.plugins.backends import Place, device_name, open_device
 from oarlock._kernel.shapes import SizeList, Spec, element_count
@@ -88,8 +88,8 @@ class Tensor(TensorMethods):
         return len(self._storage.spec.shape)
 
     @property
-    def size(self) -> Size:
-        """The number of elements."""
+    def size(self) -> Any:
+        """The number of elements: an int or, as in `shape`, a `Dim`."""
         return shown(element_count(self._storage.spec.shape))
 
     @property

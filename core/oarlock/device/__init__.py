@@ -28,6 +28,9 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from oarlock.device import _mounted
     from oarlock.device._mounted import *
+
+    __all__ += _mounted.__all__  # type: ignore[has-type]  # for pyright
 else:
     __getattr__ = _mounted_attributes(__name__)

@@ -48,6 +48,9 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from oarlock.static import _mounted
     from oarlock.static._mounted import *
+
+    __all__ += _mounted.__all__  # type: ignore[has-type]  # for pyright
 else:
     __getattr__ = _mounted_attributes(__name__)

@@ -49,9 +49,10 @@ def gradcheck(
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"order must be 1, 2 or more, not {order!r}")
     arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    places = [
-        at for at, one in enumerate(arguments) if isinstance(one, Tensor | np.ndarray) and is_float(one.dtype)
-    ]
+    for at, one in enumerate(arguments):
+        if isinstance(one, list | tuple | dict) and _holds_floats(one):
+            raise TypeError(f"the tensors in input {at} would not be checked; make each an input of its own")
+    places = [at for at, one in enumerate(arguments) if _holds_floats(one)]
     if not any(arguments[at].size for at in places):
         raise ValueError("gradcheck needs a tensor or an array of floats among the inputs")
     points = {f"input {at}": np.asarray(arguments[at]).astype("float64") for at in places}
@@ -67,6 +68,7 @@ def gradcheck(
 
     checked: Function = results
     with eager_mode(), oarlock.enable_grad(), oarlock.device.device_guard(device):
+        _require_use(results, points)
         for level in range(1, order + 1):
             weights = [random.standard_normal(one.numpy().shape) for one in checked(_leaves(points))]
             for what, found, measured in _slopes(checked, points, weights, random, eps):
@@ -78,6 +80,28 @@ def gradcheck(
             checked = _gradient_of(checked, len(points))
             points |= {f"incoming gradient {at} of order {level}": one for at, one in enumerate(weights)}
     return True
+
+
+def _holds_floats(item: object) -> bool:
+    if isinstance(item, list | tuple | dict):
+        return any(map(_holds_floats, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, Tensor | np.ndarray) and is_float(item.dtype)
+
+
+def _require_use(function: Function, points: dict[str, NDArray[Any]]) -> None:
+    """A function that reads a parameter, and not the copy that it is given, would compare zero with zero."""
+    results = function(leaves := _leaves(points))
+    tracked = [one for one in results if not one.stop_gradient]
+    gradients = oarlock.grad(tracked, leaves, allow_unused=True) if tracked else [None] * len(leaves)
+    for (name, point), gradient in zip(points.items(), gradients, strict=True):
+        if gradient is None and point.size:
+            with np.errstate(all="ignore"):
+                moved = function(_leaves({**points, name: 1.7 - 3 * point}))
+            if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(results, moved, strict=True)):
+                raise ValueError(
+                    f"no result depends on {name}, so nothing would be checked. The function gets a copy, "
+                    "and must use that in place of the original"
+                )
 
 
 def _float_results(returned: Any) -> list[Tensor]:

@@ -20,6 +20,7 @@ from oarlock._kernel.static.modes import recording_program
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Sequence
 
+    from oarlock._kernel.shapes import Spec
     from oarlock._kernel.tensor import Tensor
 
 
@@ -116,10 +117,25 @@ def _with_seeds(outputs: Any, grad_outputs: Any) -> list[tuple[Tensor, Tensor | 
     return list(zip(roots, seeds, strict=True))
 
 
-def _fits(seed: object, root: Tensor) -> bool:
-    spec = getattr(seed, "spec", None)
+def _fits(gradient: object, wanted: Spec) -> bool:
+    spec = getattr(gradient, "spec", None)
     with overriding(thread, requirements=[]):  # free sizes are compared by the ops that use them
-        return spec is not None and same_spec(spec, root.spec)
+        return spec is not None and same_spec(spec, wanted)
+
+
+def _check_answer(node: GradientContext, answer: object) -> None:
+    rule = f"the gradient rule of {node._op.name}"
+    if not isinstance(answer, list | tuple) or len(answer) != len(node._edges):
+        raise TypeError(f"{rule} must return a list of {len(node._edges)}: a Tensor or None for each input")
+    for position, (edge, gradient) in enumerate(zip(node._edges, answer, strict=True)):
+        if edge is not None and gradient is not None:
+            wanted = edge[0]._output_specs[edge[1]] if isinstance(edge, tuple) else edge.spec
+            if not _fits(gradient, wanted):
+                given = getattr(gradient, "spec", type(gradient).__name__)
+                raise ValueError(
+                    f"{rule} gives {given} for input {position}, and not a Tensor of {wanted}; "
+                    "extension.unbroadcast sums one to its input's shape"
+                )
 
 
 def _own(grad: Tensor) -> Tensor:
@@ -179,7 +195,7 @@ class Walk(backward_in_progress):
         if self.targets is not None:
             self.leading = _leading_to(self.targets, [edge_to(root) for root, _ in roots])
         for root, seed in roots:
-            if seed is not None and not _fits(seed, root):
+            if seed is not None and not _fits(seed, root.spec):
                 given = getattr(seed, "spec", type(seed).__name__)
                 raise ValueError(
                     f"the gradient of {root.name} must be a Tensor of {root.spec}, but it is {given}"
@@ -252,7 +268,10 @@ class Walk(backward_in_progress):
             )
         if op.gradient is None:
             raise NotImplementedError(f"{op.name} has no gradient rule; detach() its inputs or its result")
-        for edge, passed_on in zip(node._edges, op.gradient(node, *grads), strict=True):
+        answer = op.gradient(node, *grads)
+        if op._has_foreign_gradient:
+            _check_answer(node, answer)
+        for edge, passed_on in zip(node._edges, answer, strict=True):
             self._send(edge, passed_on)
         if self.releases:
             node._release()

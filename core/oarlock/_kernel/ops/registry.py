@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from oarlock._kernel.op import BUILT_IN, Op
+from oarlock._kernel.op import BUILT_IN as BUILT_IN
+from oarlock._kernel.op import Op
 from oarlock._kernel.ops import losses, neural, windows  # noqa: F401  # only ever found by name
 from oarlock._kernel.plugins.manager import describe_plugin, table
 from oarlock._kernel.plugins.offers import absent_plugins_hint, offers_with_owners
@@ -14,10 +15,7 @@ def plugin_ops() -> dict[str, tuple[Op, str]]:
 
 
 def _declared() -> dict[str, tuple[Op, str]]:
-    found = {name: (op, describe_plugin(by)) for name, (op, by) in offers_with_owners("oarlock_ops").items()}
-    for name in sorted(found.keys() & BUILT_IN.keys()):
-        raise RuntimeError(f"{found[name][1]} declares {name!r}, an op that oarlock already has; rename it")
-    return found
+    return {name: (op, describe_plugin(by)) for name, (op, by) in offers_with_owners("oarlock_ops").items()}
 
 
 def find_op(name: str) -> Op:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -39,6 +40,8 @@ class Device:
         self.kernels = _Kernels({**backend.kernels, **added})
         self.kernels.backend = backend.name
         self.added = frozenset(added)
+        if unknown := self.added.difference(backend.kernels):
+            _warn_of_misspelt(unknown, backend)
         # What eager ops have settled: each call's kernel and result specs, and the plans of large ones.
         self.calls: dict[Hashable, tuple[Kernel | None, Spec | list[Spec]]] = {}
         self.plans: dict[Hashable, Any] = {}
@@ -51,6 +54,22 @@ class Device:
     def compiler(self) -> PlanCompiler | None:
         found: PlanCompiler | None = get_plugin_manager().hook.oarlock_plan_compiler(backend=self.backend)
         return found
+
+
+def _warn_of_misspelt(names: Iterable[str], backend: Backend) -> None:
+    """An op need not be declared to have a kernel, so only a near miss is suspect."""
+    import difflib
+
+    from oarlock._kernel.ops.registry import BUILT_IN, plugin_ops
+
+    for name in sorted(set(names) - BUILT_IN.keys() - plugin_ops().keys()):
+        for meant in difflib.get_close_matches(name, BUILT_IN, n=1, cutoff=0.85):
+            warnings.warn(
+                f"a plugin gives {backend.name} a kernel for {name!r}, which is no op; call it {meant!r}, or "
+                "declare the op with oarlock_ops",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def open_device(name: str) -> Device:

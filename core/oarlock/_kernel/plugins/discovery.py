@@ -10,12 +10,19 @@ from typing import TYPE_CHECKING, Literal
 
 import attrs
 
-from oarlock._kernel.state import process
+from oarlock._kernel.plugins.validation import check_entry_point
+from oarlock._kernel.state import process, thread
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     import pluggy
+
+    from oarlock._kernel.autograd.hooks import HookList
+
+
+class PluginError(RuntimeError, ValueError):
+    """A fault in the installed plugins, which the message names. Commands report it without a traceback."""
 
 
 @attrs.frozen
@@ -42,6 +49,7 @@ class Loader:
         self.waiting: list[tuple[EntryPoint, PluginRecord]] = []
         self._manager = manager
         self._kept: set[object] = set()  # what the plugins that did load have registered
+        self._reported: BaseException | None = None  # a failure that is on its way out
         found = _installed(tuple((folder, _changed_at(folder)) for folder in sys.path))
         disabled = _disabled([entry.name for entry, _ in found])
         for entry, distribution in found:
@@ -68,23 +76,32 @@ class Loader:
                 if other.name == entry.name and other.state == "active":
                     raise ValueError(f"{other.distribution} already provides a plugin of that name")
             self._manager.register(plugin, entry.name)
+            if self._registered() - before - self._kept == {entry.name}:
+                check_entry_point(self._manager, plugin)
         except (Exception, SystemExit) as error:
             self._take_back(self._registered() - before - self._kept)
-            return _failed(record, error)
+            if error is self._reported:  # of another plugin, which was loaded during this one's import
+                raise
+            try:
+                return _failed(record, error)
+            except Exception as fatal:
+                self._reported = fatal
+                raise
         self._kept |= self._registered() - before
         return record
 
     def _registered(self) -> set[object]:
-        """The names of plugins, and the keys of save-pre hooks: what importing a module can leave behind."""
+        """The names of plugins, and the keys of global hooks: what importing a module can leave behind."""
         names = (name for name, plugin in self._manager.list_name_plugin() if plugin is not None)
-        return {*names, *(process.save_pre_hooks.hooks if process.save_pre_hooks else ())}
+        return {*names, *(key for hooks in _global_hooks() for key in hooks.hooks)}
 
     def _take_back(self, registered: set[object]) -> None:
         for key in registered:
             if isinstance(key, str):
                 self._manager.unregister(name=key)
-            elif isinstance(key, int) and process.save_pre_hooks:
-                process.save_pre_hooks.discard(key)
+            elif isinstance(key, int):
+                for hooks in _global_hooks():
+                    hooks.discard(key)
 
     def _put_in_order(self) -> None:
         """So that the order of hooks does not depend on what was imported first."""
@@ -93,6 +110,10 @@ class Loader:
         if names != (wanted := sorted(names, key=lambda name: rank.get(name, len(self.records)))):
             for name in wanted:
                 self._manager.register(self._manager.unregister(name=name), name)
+
+
+def _global_hooks() -> list[HookList]:
+    return [hooks for hooks in (process.save_pre_hooks, thread.final_hooks) if hooks]
 
 
 def _disabled(installed: list[str]) -> set[str]:
@@ -113,13 +134,13 @@ def _is_being_imported(entry: EntryPoint) -> bool:
 
 
 def _failed(record: PluginRecord, error: BaseException) -> PluginRecord:
-    reason = f"{type(error).__name__}: {error}"
+    reason = "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
     message = (
         f"the oarlock plugin {record.name!r} of {record.distribution} {record.version} did not load "
         f"({reason}); repair or uninstall it, or set OARLOCK_DISABLE={record.name}"
     )
     if os.environ.get("OARLOCK_STRICT", "0") not in ("", "0"):
-        raise RuntimeError(message) from error
+        raise PluginError(message) from error
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return attrs.evolve(record, state="failed", reason=reason)
 
@@ -140,4 +161,4 @@ def _installed(search_path: object) -> list[tuple[EntryPoint, tuple[str, str]]]:
         (one, (one.dist.name, one.dist.version) if one.dist else ("", ""))
         for one in entry_points(group="oarlock")
     ]
-    return sorted(found, key=lambda pair: (pair[0].name, pair[1]))
+    return sorted(found, key=lambda pair: (pair[0].name, pair[1][0] != "oarlock", pair[1]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.plugins.manager import table
@@ -15,9 +16,22 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+_PARENTS = ("oarlock", "oarlock.device", "oarlock.incubate", "oarlock.static")
+
 
 def _mounted() -> dict[str, str]:
-    return table("namespaces", lambda: offers("oarlock_namespaces"))
+    return table("namespaces", _offered)
+
+
+def _offered() -> dict[str, str]:
+    offered = offers("oarlock_namespaces")
+    for name in (name for name in offered if name.rpartition(".")[0] not in _PARENTS):
+        warnings.warn(
+            f"a plugin cannot mount {offered[name]} as {name!r}; put it directly under one of {_PARENTS}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return offered
 
 
 def mounted_attributes(package: str) -> Callable[[str], Any]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from oarlock._kernel.plugins.discovery import PluginRecord
+from oarlock._kernel.plugins.discovery import PluginError, PluginRecord
 from oarlock._kernel.plugins.manager import call_one, describe_plugin, get_plugin_manager, implementations
+from oarlock._kernel.plugins.validation import NAMED_BY
 
 if TYPE_CHECKING:
     from pluggy import HookImpl
@@ -44,7 +45,7 @@ def offers_with_owners(hook: str, **arguments: object) -> dict[str, tuple[Any, H
             raise
         for name, offer in pairs:
             if name in merged:
-                raise RuntimeError(
+                raise PluginError(
                     f"{describe_plugin(merged[name][1])} and {describe_plugin(owner)} both offer the "
                     f"{_KINDS[hook]} {name!r}; uninstall one, or name it in OARLOCK_DISABLE"
                 )
@@ -55,7 +56,7 @@ def offers_with_owners(hook: str, **arguments: object) -> dict[str, tuple[Any, H
 def _by_name(hook: str, answer: Any) -> list[tuple[str, Any]]:
     if isinstance(answer, Mapping):
         return list(answer.items())
-    attribute = {"oarlock_backends": "device", "oarlock_commands": "name", "oarlock_ops": "name"}.get(hook)
+    attribute = NAMED_BY.get(hook)
     if attribute is None or not isinstance(answer, Iterable):
         raise TypeError(f"{hook} must return a {'list' if attribute else 'dict by name'}, not {answer!r}")
     return [(getattr(offer, attribute), offer) for offer in answer]
@@ -77,7 +78,11 @@ def _with_current_state(record: PluginRecord) -> PluginRecord:
         return attrs.evolve(record, state="disabled", reason="unregistered")
     hooks = tuple(sorted(caller.name for caller in manager.get_hookcallers(plugin) or ()))
     for implementation in implementations("oarlock_unavailable"):
-        if implementation.plugin is plugin and (reason := call_one(implementation)):
+        try:
+            reason = implementation.plugin is plugin and call_one(implementation)
+        except Exception as error:  # the listing is how one finds a broken plugin
+            reason = f"its oarlock_unavailable raised {type(error).__name__}: {error}"
+        if reason:
             return attrs.evolve(record, state="unavailable", reason=reason, hooks=hooks)
     return attrs.evolve(record, hooks=hooks)
 

@@ -11,6 +11,9 @@ import pluggy
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping, Sequence
 
+NAMED_BY = {"oarlock_backends": "device", "oarlock_commands": "name", "oarlock_ops": "name"}
+"""The hooks that answer with a list, and the attribute that names each item."""
+
 
 def check_plugin(manager: pluggy.PluginManager, plugin: object) -> None:
     specs = {name: caller.spec.argnames for name, caller in vars(manager.hook).items() if caller.spec}
@@ -30,6 +33,16 @@ def check_plugin(manager: pluggy.PluginManager, plugin: object) -> None:
             raise pluggy.PluginValidationError(plugin, fault)
 
 
+def check_entry_point(manager: pluggy.PluginManager, plugin: object) -> None:
+    """An entry point may name a module in place of the object that has the hooks."""
+    if inspect.ismodule(plugin) and not manager.get_hookcallers(plugin):
+        for name, kind in inspect.getmembers(plugin, inspect.isclass):
+            if any(manager.parse_hookimpl_opts(kind, attribute) is not None for attribute in vars(kind)):
+                raise pluggy.PluginValidationError(
+                    plugin, f"its hooks are in the class {name}; point the entry point at an object of that"
+                )
+
+
 def _faults(
     plugin: object, attribute: str, options: Mapping[str, Any], specs: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
@@ -44,6 +57,13 @@ def _faults(
         yield "oarlock_gradient is a chain and cannot be a wrapper; use tryfirst or trylast"
     if inspect.iscoroutinefunction(function):
         yield f"{attribute} is async, and would never be awaited; make it a plain function"
+    if inspect.isgeneratorfunction(function) and not wraps and hook not in NAMED_BY:
+        yield f"{attribute} yields, and would never run; return, or mark it wrapper=True"
+    if (
+        inspect.ismethod(function)
+        and next(iter(inspect.signature(function.__func__).parameters), "") in specs[hook]
+    ):
+        yield f"the method {attribute} lacks self"
     if inspect.isclass(plugin) and inspect.isfunction(inspect.getattr_static(plugin, attribute)):
         yield f"{plugin.__name__} is a class; register an object of it, as in {plugin.__name__}()"
     yield from _argument_faults(hook, function, specs[hook])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock._kernel.dispatch import decompose
+from oarlock._kernel.dispatch import BUILT_IN, decompose
 from oarlock._kernel.ops.elementwise import COPY
 from oarlock._kernel.ops.movement import RESHAPE
 from oarlock._kernel.ops.training import BY_MODE
@@ -112,7 +112,8 @@ def expand_composites(nodes: Sequence[Node], scratch: Program, device: Device) -
 
 def _expanded(node: Node, scratch: Program, device: Device) -> list[Node]:
     has_kernel = node.op.name in device.kernels
-    settled = has_kernel and (device.compiler is None or is_constant(node))
+    is_replaced = node.op.name in device.added and node.op.name in BUILT_IN
+    settled = has_kernel and (device.compiler is None or is_constant(node) or is_replaced)
     if node.op.decomposition is None or settled or is_compiled(node, device):
         return [node]
     parts = expand_composites(_parts_of(node, scratch), scratch, device)
@@ -122,7 +123,7 @@ def _expanded(node: Node, scratch: Program, device: Device) -> list[Node]:
 
 def is_compiled(node: Node, device: Device) -> bool:
     """Whether the device's compiler takes `node`. Initialisers run once, and are not worth compiling."""
-    if node.role == "initialize" or is_callback(node) or node.finds:
+    if node.role == "initialize" or is_callback(node) or node.finds or node.op.name in device.added:
         return False
     return device.compiler is not None and device.compiler.supports(node)
 

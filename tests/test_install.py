@@ -80,7 +80,7 @@ def test_from_a_wheel_first_plain_and_then_with_more(run, wheel):
 def test_the_example_plugins_side_by_side(run, wheel, tmp_path):
     examples = sorted(shutil.copytree(ROOT / "examples" / "plugins", tmp_path / "examples").iterdir())
     assert len(examples) == 5
-    run("pip", "install", f"{wheel}[native]", "mypy", "pytest", "torch==2.13.0", *examples)
+    run("pip", "install", f"{wheel}[native,runner]", "mypy", "pytest", "torch==2.13.0", *examples)
     for example in examples:
         assert re.search(rf"{example.name} 0.1.0 +active", run("oarlock", "plugins"))
         # The backend's suite overflows on purpose, which the monitor is there to stop.

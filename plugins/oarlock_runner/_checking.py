@@ -156,6 +156,10 @@ def _check_offers(builder: Builder, runner: RunnerConfig) -> None:
         known := oarlock.incubate.asp.mask_algorithms(calibrated=False)
     ):
         problem = _not_offered(runner.asp.mask_algo, known, "oarlock_mask_algorithms")
+        if runner.asp.mask_algo in oarlock.incubate.asp.mask_algorithms(calibrated=True):
+            problem = (
+                f"{runner.asp.mask_algo!r} needs sample inputs, as in `oarlock prune`; choose from {known}"
+            )
         document.reject((*runner.asp.place, "mask_algo"), problem)
     with _blaming(document, (*runner.place, "device")):
         try:
@@ -222,8 +226,14 @@ def _check_format_keys(document: Document, config: DatasetConfig, files: Sequenc
         document.warn((*config.place, key), f"has no effect, since the data is read as {name}")
 
 
+def _strategies_settings() -> list[str]:
+    """Of all that are installed, since a config may have runners that `mode` leaves out."""
+    strategies = offers("oarlock_startup_strategies").values()
+    return [key for strategy in strategies for key in getattr(strategy, "settings", ())]
+
+
 def _check_hyper_parameters(builder: Builder, known_in_full: bool) -> None:
-    config, known = builder.config, [*SETTINGS, "optimizer"]
+    config, known = builder.config, [*SETTINGS, "optimizer", *_strategies_settings()]
     for key in config.hyper_parameters:
         if key not in known and key not in WITHOUT_EFFECT and known_in_full:
             config.document.reject(("hyper_parameters", key), f"unknown key; {nearest(key, known)}")
@@ -231,7 +241,7 @@ def _check_hyper_parameters(builder: Builder, known_in_full: bool) -> None:
 
 def _warn_of_unread(builder: Builder) -> None:
     config: Config = builder.config
-    asked = builder.hyper_parameters.asked | {"optimizer"}
+    asked = builder.hyper_parameters.asked | {"optimizer", *_strategies_settings()}
     if not any(getattr(runner, key) for runner in config.mode for key, _, _ in REPLACEMENTS.values()):
         for key in (
             k for k, value in config.hyper_parameters.items() if k not in asked and value is not None

@@ -67,6 +67,11 @@ class Epochs:
 
     def evaluate(self) -> None:
         context = self.context
+        if self.runner.strategy != "infer" and self.runner.startup_class_path is None:
+            context.say(f"evaluating what the strategy {self.runner.strategy} has loaded")
+            for phase in context.phases:
+                self._report(phase, context.current_epoch, self._pass(phase, self.runner.strategy), None)
+            return
         if context.init_model_path is None:
             raise ValueError(f"the runner {context.runner_name!r} has no init_model_path to evaluate")
         for number, path in enumerate(checkpoint_paths(context.init_model_path)):

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from oarlock_runner import Context, Phase
 
 
 class StartupBase:
-    """Gives a run's variables their first values. A subclass writes `load`, or all of `startup`."""
+    """Gives a run's variables their first values. A subclass writes `load`, or all of `startup`.
+
+    Attributes:
+        settings: The keys of `context.env["hyper_parameters"]` that it reads, and that a config so may have.
+    """
+
+    settings: ClassVar[Sequence[str]] = ()
 
     def __init__(self, context: Context) -> None:
         if isinstance(context, Mapping):

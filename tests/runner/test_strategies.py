@@ -120,13 +120,21 @@ def test_from_python_with_a_plain_minimize_and_a_stopped_gradient():
 
 def test_a_strangers_strategy_is_chosen_by_name(oarlock_plugins, capsys):
     class Sevens(StartupBase):
+        settings = ("bias",)
+
         def load(self, context, phase):
             with static.scope_guard(phase.scope):
-                phase.variables()["output.b"].set_value(np.float32([7]))
+                phase.variables()["output.b"].set_value(np.float32([context.env["hyper_parameters"]["bias"]]))
 
     offer = oarlock.hookimpl(lambda: {"sevens": Sevens})
     oarlock_plugins.register(types.SimpleNamespace(oarlock_startup_strategies=offer), "stranger")
-    run(config(trainer(startup="sevens"), rate=0))
+    tree = config(trainer(startup="sevens"), evaluator(startup="sevens"), rate=0)
+    tree["hyper_parameters"]["bias"] = 7
+    *_, evaluated = run(tree)
+    assert evaluated["checkpoint"] is None
+    tree["mode"], tree["hyper_parameters"]["bias"] = tree["mode"][1:], 14
+    (again,) = run(tree)
+    assert again["loss"] > 1.5 * evaluated["loss"]
     assert values_in("train/1")["output.b"] == 7
     assert "startup strategy: sevens" in capsys.readouterr().out
 

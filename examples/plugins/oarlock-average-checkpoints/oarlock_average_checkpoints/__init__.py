@@ -22,6 +22,8 @@ __all__ = ["AverageStartup"]
 class AverageStartup(StartupBase):
     """Starts from the last checkpoint in `init_model_path`, with the mean of the last few as its model."""
 
+    settings = ("average_last",)
+
     def load(self, context: Context, phase: Phase) -> None:
         count = (context.env.get("hyper_parameters") or {}).get("average_last", 5)
         if type(count) is not int or count < 1:

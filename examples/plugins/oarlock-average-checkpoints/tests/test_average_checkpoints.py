@@ -39,3 +39,31 @@ def test_a_bad_count_is_refused(startup_context):
     startup_context.env["hyper_parameters"] = {"average_last": 0}
     with pytest.raises(ValueError, match="average_last must be 1 or more"):
         AverageStartup(startup_context).startup(startup_context)
+
+
+@pytest.mark.usefixtures("oarlock_plugins")
+def test_a_config_evaluates_the_mean(tmp_path):
+    (tmp_path / "clicks.txt").write_text("".join(f"click:{n % 2} user:{n % 6}\n" for n in range(60)))
+    folder = str(tmp_path / "checkpoints")
+
+    def last_loss(mode, count):
+        config = {
+            "mode": mode,
+            "dataset": [
+                {
+                    "name": "clicks",
+                    "data_path": str(tmp_path / "clicks.txt"),
+                    "batch_size": 20,
+                    "sparse_slots": "click user",
+                }
+            ],
+            "hyper_parameters": {"sparse_feature_number": 100, "average_last": count},
+            "phase": [{"name": "main", "model": "dnn", "dataset_name": "clicks"}],
+            "runner": [
+                {"name": "train", "class": "train", "epochs": 3, "save_checkpoint_path": folder},
+                {"name": "test", "class": "infer", "startup": "average", "init_model_path": folder},
+            ],
+        }
+        return oarlock.runner.run(config)[-1]["loss"]
+
+    assert last_loss(["train", "test"], 3) > last_loss(["test"], 1)

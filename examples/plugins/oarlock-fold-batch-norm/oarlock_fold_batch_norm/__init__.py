@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import oarlock
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
-    from contextlib import ExitStack
 
     from oarlock import Tensor, nn
     from oarlock.extension import Node
@@ -37,13 +37,17 @@ def _pairs(
     layer: nn.Layer, input_spec: Sequence[InputSpec | Tensor] | None
 ) -> Iterator[tuple[nn.Conv2D, nn.BatchNorm2D, Node]]:
     """The traced graph decides, since the order of a layer's attributes says nothing of its `forward`."""
-    traced = oarlock.extension.translate(layer, input_spec)
+    called: list[nn.Layer] = []
+    with ExitStack() as hooks:
+        for part in layer.sublayers():
+            hooks.enter_context(part.register_forward_pre_hook(lambda part, _: called.append(part)))
+        traced = oarlock.extension.translate(layer, input_spec)
     nodes = traced.program().nodes
     maker = {value: node for node in nodes for value in node.outputs}
     uses = Counter([*(value for node in nodes for value in node.inputs), *traced.output_values()])
-    owner = {one.name: part for part in layer.sublayers() for one in part.parameters(include_sublayers=False)}
+    owner = {one.name: part for part in called for one in part.parameters(include_sublayers=False)}
     for node in (node for node in nodes if node.op.name == "batch_norm" and node.attributes["axis"] == 1):
-        involved, before, bias = list(node.inputs[:2]), maker.get(node.inputs[0]), None
+        involved, before, bias = list(node.inputs), maker.get(node.inputs[0]), None
         if before and before.op.name == "add" and (reshape := maker.get(before.inputs[1])):
             involved += [*before.inputs, *reshape.inputs]
             bias = reshape.inputs[0].name if reshape.op.name == "reshape" else "something else"

@@ -57,6 +57,8 @@ def test_it_folds(bias, tmp_path):
         lambda convolution, norm, x: norm(convolution(x)) + convolution(-x),
         lambda convolution, norm, x: norm(convolution(x)) + norm(x),
         lambda convolution, norm, x: norm(convolution(x) + x.reshape(x.shape)),
+        lambda convolution, norm, x: norm(convolution(x)) * norm.weight.reshape([-1, 1, 1]),
+        lambda convolution, norm, x: nn.functional.batch_norm(convolution(x), norm._mean, norm._variance),
     ],
 )
 @pytest.mark.parametrize("bias", [True, False])

@@ -23,6 +23,11 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     """Otherwise a tenth of the time goes to looking through the collected tests for cycles."""
+    with contextlib.suppress(ImportError):
+        from hypothesis import given, strategies
+
+        # Its first run warns if it finds nothing that refers to its generator, and frozen objects are hidden.
+        given(strategies.none())(lambda _: None)()
     gc.freeze()
     gc.set_threshold(10_000)
 

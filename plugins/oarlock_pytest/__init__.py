@@ -37,8 +37,23 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         parametrize(metafunc)
 
 
+@pytest.fixture(autouse=True)
+def _oarlock_goes_first(request: pytest.FixtureRequest) -> None:
+    """Or what a test's other fixtures had set up, such as a seed, would be set aside."""
+    if "_oarlock_isolated" in request.fixturenames:
+        request.getfixturevalue("_oarlock_isolated")
+
+
 @pytest.fixture
-def oarlock_plugins() -> Iterator[pluggy.PluginManager]:
+def _oarlock_isolated() -> Iterator[None]:
+    from oarlock_pytest._isolation import isolated_test
+
+    with isolated_test():
+        yield
+
+
+@pytest.fixture
+def oarlock_plugins(_oarlock_isolated: None) -> pluggy.PluginManager:
     """A fresh plugin manager with the installed plugins; add yours with `register(plugin)`.
 
     The test starts without hooks, in eager mode, with new default programs, scope, device, generated names
@@ -46,8 +61,7 @@ def oarlock_plugins() -> Iterator[pluggy.PluginManager]:
     """
     import oarlock
 
-    with oarlock.extension.isolated():
-        yield oarlock.get_plugin_manager()
+    return oarlock.get_plugin_manager()
 
 
 @pytest.fixture
@@ -56,7 +70,7 @@ def hook_recorder(oarlock_plugins: pluggy.PluginManager) -> HookRecorder:
     from oarlock_pytest._recorder import HookRecorder, RecordingPlugin
 
     recorder = HookRecorder()
-    oarlock_plugins.register(RecordingPlugin(recorder.calls), "hook_recorder")
+    oarlock_plugins.register(RecordingPlugin(recorder.calls), "oarlock_pytest.hook_recorder")
     return recorder
 
 

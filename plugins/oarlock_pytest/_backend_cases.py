@@ -142,6 +142,26 @@ def _many_updates() -> Tensor:
     return oarlock.index_add(total, oarlock.zeros([512], "int64"), 0, ones)
 
 
+def _large_integers() -> Tensor:
+    large = oarlock.to_tensor([2**60 + 1, -(2**60) - 3])
+    return oarlock.stack([large + 1, large - 1, large * 3, large // 3, large.cumsum()]) % 1000
+
+
+def _near_zero() -> Tensor:
+    small = oarlock.to_tensor([1e-10, -3e-10], "float32")
+    return oarlock.stack([small.log1p(), small.expm1()])
+
+
+def _large_logits() -> Tensor:
+    logits = _counting(2, 3) * 200
+    return oarlock.stack([F.softmax(logits), F.log_softmax(logits) / 400, F.sigmoid(logits - 400)])
+
+
+def _long_sums(dtype: str) -> Tensor:
+    ones = oarlock.ones([4096, 2], dtype)
+    return oarlock.stack([ones.sum(0), (ones.T @ ones)[0]])
+
+
 # Where array libraries tend to differ from NumPy: the dtype that each needs, and the work.
 CORNERS: dict[str, tuple[str, Callable[[], Tensor]]] = {
     "a fill value that overflows": ("float16", lambda: oarlock.full([2], -1e9, "float16")),
@@ -150,6 +170,12 @@ CORNERS: dict[str, tuple[str, Callable[[], Tensor]]] = {
     "product of bools": ("bool", lambda: _counting(2, 2, dtype="bool") @ _counting(2, 2, dtype="bool")),
     "running product of bools": ("bool", lambda: (_counting(4) != 2).cumprod()),
     "many updates add up in float32": ("bfloat16", _many_updates),
+    "float16 adds up in float32": ("float16", lambda: _long_sums("float16")),
+    "bfloat16 adds up in float32": ("bfloat16", lambda: _long_sums("bfloat16")),
+    "integers beyond a float's precision": ("int64", _large_integers),
+    "integers divided by zero": ("int64", lambda: _counting(3, dtype="int64") // 0),
+    "log1p and expm1 near zero": ("float32", _near_zero),
+    "large logits": ("float32", _large_logits),
 }
 
 CASES: list[tuple[Case, tuple[str, ...]]] = [

@@ -66,6 +66,7 @@ class BackendSuite(Suite):
 
     @pytest.fixture(autouse=True)
     def _on_the_device(self, _prepared: None) -> None:
+        assert set(self.dtypes) <= set(DTYPES), f"dtypes must be some of {DTYPES}"
         oarlock.set_device(self.device)
 
     @contextlib.contextmanager
@@ -154,6 +155,7 @@ class BackendSuite(Suite):
         def work(x: Tensor, empty: Tensor) -> list[Tensor]:
             with_nan = [
                 oarlock.maximum(x, 0),
+                oarlock.minimum(x, 0),
                 F.relu(x),
                 x.max(1),
                 x.argmax(1),
@@ -196,6 +198,13 @@ class BackendSuite(Suite):
         np.testing.assert_allclose([one.numpy() for _ in range(4) for one in draw()], draws, atol=1e-5)
         oarlock.seed(1)
         assert not any(np.allclose(*pair) for pair in zip(run(), draws, strict=False))
+
+    @pytest.mark.parametrize("overwrite", [True, False])
+    def test_a_bad_position_is_not_written_to(self, overwrite: bool) -> None:
+        with pytest.raises(IndexError, match="index 3 is out of range"):
+            oarlock.scatter(
+                oarlock.zeros([3, 2]), oarlock.to_tensor([3]), oarlock.ones([1, 2]), overwrite
+            ).numpy()
 
     @_MODES
     def test_a_bad_position_is_an_error_and_trains_nothing(self, mode: str) -> None:

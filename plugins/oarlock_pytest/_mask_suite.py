@@ -52,6 +52,7 @@ class MaskAlgorithmSuite(Suite):
             (mask,) = self._prune(layer, normal(128, inputs), (keep, m)).values()
             np.testing.assert_array_equal(layer.weight.numpy() != 0, mask != 0, f"the mask of {keep}:{m}")
             assert mask.mean() >= 0.7 * keep / m, f"{keep}:{m} keeps too few"
+            assert mask[-(inputs % m or m) :].any(), f"{keep}:{m} keeps nothing of the last group"
 
     @pytest.mark.parametrize("groups", [1, 2])
     def test_a_convolution_is_pruned_along_its_input_channels(self, groups: int) -> None:
@@ -66,6 +67,7 @@ class MaskAlgorithmSuite(Suite):
         samples[:, 3] = 0
         self._prune(layer, samples)
         assert np.isfinite(layer.weight.numpy()).all()
+        assert value != 1 or layer.weight.numpy().any(axis=0).all(), "some of equal weights must stay"
 
     @pytest.mark.parametrize("dtype", ["float16", "float64"])
     def test_a_weight_keeps_its_dtype(self, dtype: str) -> None:

@@ -11,6 +11,8 @@ from helpers import assert_close
 from oarlock_native import _machine, _pool, _scheduler
 from oarlock_native._machine import Target
 
+pytestmark = pytest.mark.slow
+
 HOST = _machine.host()
 X86 = {
     "sse2": Target(HOST.triple, "x86-64", "+sse2"),

@@ -13,6 +13,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 import oarlock
 
+pytestmark = pytest.mark.slow
+
 CLAIMED = oarlock.onnx.supported_ops()
 
 

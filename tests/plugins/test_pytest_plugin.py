@@ -170,3 +170,28 @@ def test_a_run_that_does_not_use_it_imports_nothing(pytester, run):
             assert loaded == ["oarlock_pytest"]
     """)
     run().assert_outcomes(passed=1)
+
+
+def test_the_order_of_fixtures_and_of_tests_does_not_matter(pytester, run):
+    pytester.makepyfile("""
+        import importlib, types
+        import pytest
+        import oarlock
+
+        @pytest.fixture(autouse=True)
+        def seeded():
+            oarlock.seed(3)
+            return oarlock.nn.Linear(2, 2)
+
+        @pytest.mark.parametrize("target", ["json", "csv"])
+        def test_it(seeded, oarlock_plugins, target):
+            layer, drawn = oarlock.nn.Linear(2, 2), oarlock.rand([]).item()
+            assert layer.weight.name != seeded.weight.name
+            oarlock.seed(3), oarlock.nn.Linear(2, 2), oarlock.nn.Linear(2, 2)
+            assert drawn == oarlock.rand([]).item()
+            mount = oarlock.hookimpl(lambda: {"oarlock.incubate.mine": target})
+            oarlock_plugins.register(types.SimpleNamespace(oarlock_namespaces=mount))
+            assert importlib.import_module("oarlock.incubate.mine").__name__ == target
+            assert oarlock.incubate.mine.__name__ == target
+    """)
+    run().assert_outcomes(passed=2)

@@ -19,6 +19,7 @@ from machine import cores, peak_bytes
 HUB_NAMES = {
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "distilgpt2": "distilbert/distilgpt2",
+    "squad": "distilbert/distilbert-base-cased-distilled-squad",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "minilm_float16": "sentence-transformers/all-MiniLM-L6-v2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -24,6 +24,19 @@ def first_output_only(model):
     return model
 
 
+class Reader(torch.nn.Module):
+    """A question answering model, with the scores of an answer's first and last token as two outputs."""
+
+    output_names = ("start_logits", "end_logits")
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        return self.model(ids, mask)[:2]
+
+
 class Decoder(torch.nn.Module):
     """A language model whose past keys and values are inputs, and whose present ones are outputs."""
 
@@ -111,6 +124,8 @@ def from_hub(name):
     if name == "smollm2":
         model = Decoder(transformers.AutoModelForCausalLM.from_pretrained(HUB_NAMES[name], dtype="float32"))
         return model, model.inputs
+    if name == "squad":
+        return Reader(transformers.AutoModelForQuestionAnswering.from_pretrained(HUB_NAMES[name])), inputs
     if name == "minilm":
         model = transformers.AutoModel.from_pretrained(HUB_NAMES[name])
     elif name == "minilm_float16":
@@ -144,7 +159,7 @@ def export(model, inputs, path, dynamo=False, opset=None):
             examples,
             path,
             input_names=list(inputs),
-            output_names=getattr(model, "output_names", ["logits"]),
+            output_names=list(getattr(model, "output_names", ["logits"])),
             opset_version=opset,
             dynamo=dynamo,
             verbose=False,

@@ -116,6 +116,66 @@ class StartupStrategy(Protocol):
         """Initialise or load the model that `context` describes, and set its status to "train_pass"."""
 
 
+class Recipe(Protocol):
+    """A form that `oarlock compress` can give to a product or a convolution."""
+
+    @property
+    def prunes(self) -> bool:
+        """Whether it removes weights. If so it is spared what `prune` spares, and its layers recover."""
+
+    def fit(self, layer: FloatLayer, /) -> CompressedLayer | None:
+        """The layer in this form, or `None` if the form does not suit it."""
+
+
+class FloatLayer(Protocol):
+    """What a recipe is given."""
+
+    @property
+    def weight(self) -> NDArray[Any]:
+        """In float32: `[inputs, outputs]`, or a convolution's `[outputs, channels, height, width]`."""
+
+    @property
+    def rows(self) -> NDArray[Any] | None:
+        """Some of the vectors that it is applied to, as `[rows, inputs or channels]`, if there are any."""
+
+
+class CompressedLayer(Protocol):
+    """What a recipe makes. For the report, it may also name its `dtype` and its `pattern`."""
+
+    def weight(self) -> NDArray[Any]:
+        """The float32 weight that it amounts to."""
+
+    def record(
+        self, x: Tensor, bias: Tensor, variable: Callable[[str, NDArray[Any]], Tensor], /, **geometry: Any
+    ) -> Tensor:
+        """Apply it to a float32 `x` with oarlock's ops, and add `bias`.
+
+        `variable(role, array)` stores an array in the model. A convolution has the `stride`, `dilation`
+        and `padding` of the op `conv2d` as its `geometry`.
+        """
+
+
+class Metric(Protocol):
+    """How far one output of a model has drifted from the original's.
+
+    It may also have `needs_labels`; `kind`, the kind of output that it takes this one to be; a method
+    `refusal(output)`, which says why a sample's output does not suit it; and a method `interval(rows)`,
+    which replaces the bootstrap.
+    """
+
+    @property
+    def title(self) -> str:
+        """What the drift is, for a sentence, such as "share of changed top choices"."""
+
+    def compare(
+        self, original: NDArray[Any], compressed: NDArray[Any], sample: Mapping[str, NDArray[Any]], /
+    ) -> NDArray[Any]:
+        """A row of numbers for one sample, from its outputs, its inputs and any "labels"."""
+
+    def drift(self, rows: NDArray[Any], /) -> float:
+        """From any number of rows. It is 0 if nothing changed, and more is worse."""
+
+
 class ModelFormat(Protocol):
     """A kind of model file."""
 

@@ -23,9 +23,11 @@ if TYPE_CHECKING:
         Collective,
         Kernel,
         MaskAlgorithm,
+        Metric,
         ModelFormat,
         ParameterState,
         PlanCompiler,
+        Recipe,
         StartupStrategy,
     )
 
@@ -40,6 +42,7 @@ __all__ = [
     "oarlock_kernels",
     "oarlock_load_post",
     "oarlock_mask_algorithms",
+    "oarlock_metrics",
     "oarlock_model_formats",
     "oarlock_namespaces",
     "oarlock_ops",
@@ -48,6 +51,7 @@ __all__ = [
     "oarlock_parameter_state",
     "oarlock_plan_compiler",
     "oarlock_program_pass",
+    "oarlock_recipes",
     "oarlock_reduce",
     "oarlock_save_pre",
     "oarlock_startup_strategies",
@@ -158,6 +162,24 @@ def oarlock_mask_algorithms() -> Mapping[str, MaskAlgorithm] | None:
 
     It returns a bool mask of the weight's shape; or `(mask, values)`, to change the kept weights too; or
     `(mask, values, target)`, where `target` is the dense weight to report the error against.
+
+    All answers are merged, and two for one name are an error. `None` offers nothing.
+    """
+
+
+@_hookspec
+def oarlock_recipes() -> Mapping[str, Recipe] | None:
+    """Offer forms for a layer by name, when a model is compressed.
+
+    `--recipe` can name each, and the search times and tries them all. "float32" is the layer as it is.
+
+    All answers are merged, and two for one name are an error. `None` offers nothing.
+    """
+
+
+@_hookspec
+def oarlock_metrics() -> Mapping[str, Metric] | None:
+    """Offer choices for `--metric` by name, when a model is pruned or compressed.
 
     All answers are merged, and two for one name are an error. `None` offers nothing.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import oarlock
 from oarlock.extension.ops import converting_inputs
 from oarlock.extension.programs import eager_mode
 from oarlock_asp._calibration.batches import read_batches
+from oarlock_asp._calibration.methods import sparsegpt
 from oarlock_asp._calibration.padding import MaskInput, find_mask_input
 from oarlock_asp._calibration.spool import Spool
 from oarlock_asp._calibration.statistics import Survey
 from oarlock_asp._calibration.variety import require_rows, require_variety
 from oarlock_asp._calibration.walk import Walk
 from oarlock_asp._graph import graph_of
+from oarlock_asp._offered import Algorithm
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,6 +29,13 @@ if TYPE_CHECKING:
     from oarlock import Tensor
     from oarlock.jit import TranslatedLayer
     from oarlock_asp._calibration.statistics import Statistics
+
+
+def drafting(algorithm: Algorithm) -> Algorithm:
+    """A quicker and rougher form of `algorithm`, if it has one, for comparing layers."""
+    if algorithm.function is not sparsegpt:
+        return algorithm
+    return Algorithm(algorithm.name, functools.partial(sparsegpt, refits=False))
 
 
 def calibrate(

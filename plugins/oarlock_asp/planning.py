@@ -7,7 +7,7 @@ sets them. `permute_channels` and `calibrate` are for a tool that computes the n
 from oarlock_asp._calibration.statistics import Statistics, Survey
 from oarlock_asp._exclusions import matching_weights
 from oarlock_asp._loading import pattern_as_read
-from oarlock_asp._measuring import calibrate
+from oarlock_asp._measuring import calibrate, drafting
 from oarlock_asp._offered import Algorithm, find_algorithm
 from oarlock_asp._planning import PruningRequest, plan_pruning
 from oarlock_asp._pruning import apply_pruning
@@ -25,6 +25,7 @@ __all__ = [
     "Weight",
     "apply_pruning",
     "calibrate",
+    "drafting",
     "find_algorithm",
     "matching_weights",
     "pattern_as_read",

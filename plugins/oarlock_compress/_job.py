@@ -2,93 +2,196 @@
 
 from __future__ import annotations
 
-import time
+import gc
+import math
+import statistics
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock_compress._agreement import measure_agreement
-from oarlock_compress._methods import Calibration, pruned, quantized, require_suitable
+from oarlock_compress import _compressing, _peers, _timing
+from oarlock_compress._compressing import Compressed
 from oarlock_compress._models import format_of, weight_kernels
-from oarlock_compress._outcome import Latency, Outcome, WeightRow
+from oarlock_compress._options import SLACK
+from oarlock_compress._outcome import Latency, Outcome
+from oarlock_compress._pruning import pruned
+from oarlock_compress._quality.judge import Judge
+from oarlock_compress._recipes import Calibration, Choices
+from oarlock_compress._report.verdict import verdict
 from oarlock_compress._samples.batching import count_of
-from oarlock_compress._samples.holding_out import Samples, samples_for
-from oarlock_compress._samples.inputs import synthetic_inputs
-from oarlock_compress._timing import latencies
+from oarlock_compress._samples.holding_out import Samples
+from oarlock_compress._samples.inputs import decoding_sizes, synthetic_inputs
+from oarlock_compress._search.forecast import is_confirmed, samples_to_confirm
+from oarlock_quant.quantizing import require_floats
 
 if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._options import Job
-    from oarlock_compress._progress import Reporter
+    from oarlock_compress._progress import Clock, Reporter
+    from oarlock_compress._samples.batching import Arrays
+    from oarlock_compress._samples.sets import Sets
 
-_TIMED_BATCHES = (1, 8)
 
-
-def run(job: Job, progress: Reporter) -> Outcome:
-    start = time.perf_counter()
+def run(job: Job, clock: Clock, progress: Reporter) -> tuple[TranslatedLayer, Outcome]:
     progress("loading", 0, 1)
-    dense = format_of(job.model).load(job.model)
-    require_suitable(dense, job.options)
-    samples = samples_for(dense, job.calibration, job.held_out, job.mask_input)
-    rows = _change_and_write(job, samples, progress)
-    written = format_of(job.output).load(job.output)
+    original, judge, sets, each = _loaded(job), None, None, 0.0
+    require_floats(original)
+    choices = None if job.options.pruned else Choices(original, job.options)
+    if job.calibration is not None or job.held_out is not None:
+        samples = Samples(original, job.calibration, job.held_out, job.mask_input, job.needs_labels)
+        judge, each = (
+            Judge(original, samples.batcher, samples.example, job.metric),
+            _compressing.sample_seconds(original, samples),
+        )
+        sets = samples.split(_compressing.wanted_samples(job, judge, samples, each, clock))
+        judge.try_out(sets.held_out)
+        del samples
+    result = _changed(job, choices, judge, sets, each, clock, progress)
+    del choices
+    if job.budget and not job.options.searches and judge and sets:
+        _require_within(judge, result.model, sets, job.budget)
+    if job.output is not None:
+        progress("writing", 0, 1)
+        format_of(job.output).save(result.model, job.output)
+        result = attrs.evolve(result, model=format_of(job.output).load(job.output))
+    gc.collect()
+    return result.model, _outcome(job, original, result, judge, sets, clock, progress)
+
+
+def _loaded(job: Job) -> TranslatedLayer:
+    return format_of(job.model).load(job.model) if isinstance(job.model, Path) else job.model
+
+
+def _changed(
+    job: Job,
+    choices: Choices | None,
+    judge: Judge | None,
+    sets: Sets | None,
+    each: float,
+    clock: Clock,
+    progress: Reporter,
+) -> Compressed:
+    if choices and judge and sets and job.minutes:
+        return _compressing.in_time(job, choices, judge, sets, each, clock, progress)
+    calibration = Calibration()
+    if judge and sets and sets.calibration is not None:
+        calibration = Calibration(judge.batcher.batches(sets.calibration.arrays), judge.batcher.mask or False)
+    if choices and job.options.recipe:
+        return _compressing.with_recipe(choices, job.options.recipe, calibration, progress, job.writes_qdq)
+    model = _loaded(job)
+    return Compressed(model, pruned(model, job.options, calibration, progress))
+
+
+def _require_within(judge: Judge, model: TranslatedLayer, sets: Sets, budget: float) -> None:
+    if not is_confirmed(measured := judge.measure(model, sets.held_out), budget):
+        drift, needed = measured.drift, samples_to_confirm(measured.drift, budget)
+        more = f"; about {needed - drift.samples:,} more held-out samples would confirm it" if needed else ""
+        raise ValueError(
+            f"nothing was written, since this recipe is not confirmed within the budget of {budget:g}: the "
+            f"{drift.name} is {drift}{more}. A budget of {1.05 * max(measured.worst, (drift.high or 0) / SLACK):.2g} "
+            "would admit it, and without a recipe the search finds one that fits"
+        )
+
+
+def _outcome(
+    job: Job,
+    original: TranslatedLayer,
+    result: Compressed,
+    judge: Judge | None,
+    sets: Sets | None,
+    clock: Clock,
+    progress: Reporter,
+) -> Outcome:
+    written, rows, notes = result.model, result.rows, list(result.notes)
+    progress("comparing", 0, 1)
+    measured, agreement = judge.report(written, sets.held_out) if judge and sets else (None, [])
     latency, by_name = [], {}
     if not job.writes_qdq:  # which is for other runtimes' kernels; oarlock computes it in floats
         progress("timing", 0, 1)
-        latency, kernels = _latency(dense, written, samples), weight_kernels(written)  # for those sizes
+        groups = (
+            _timing.workload(original, judge.batcher, sets.held_out.arrays)
+            if judge and sets
+            else _made_up(original)
+        )
+        latency = [_latency(original, written, calls) for calls in groups]
+        kernels = weight_kernels(written)
         by_name = {
-            path.removesuffix(":values"): kernels.get(tensor) for path, tensor in written.state_dict().items()
+            path.removesuffix(":values"): kernels.get(one) for path, one in written.state_dict().items()
         }
-    progress("comparing", 0, 1)
-    agreement = measure_agreement(dense, written, samples.batcher, samples.held_out) if samples else []
-    return Outcome(
-        model=str(job.model),
-        output=str(job.output),
-        recipe=job.options.recipe,
-        keep=job.options.keep,
+        if groups and job.with_peers and not result.was_interrupted and _peers.is_installed():
+            progress("timing onnxruntime", 0, 1)
+            source, seconds = job.model if isinstance(job.model, Path) else None, max(clock.left - 3, 0)
+            peers, failure = _peers.peer_timings(
+                source, original, groups, None if seconds == math.inf else seconds
+            )
+            latency = [
+                attrs.evolve(one, timings=one.timings + own) for one, own in zip(latency, peers, strict=True)
+            ]
+            notes += filter(None, [failure])
+    before, after = (
+        format_of(one).stored_bytes(one) if isinstance(one, Path) else None for one in (job.model, job.output)
+    )
+    mask = judge and judge.batcher.mask
+    counts = (
+        [0 if one is None else count_of(one.arrays) for one in attrs.astuple(sets, recurse=False)]
+        if sets
+        else [0] * 3
+    )
+    outcome = Outcome(
+        model=str(job.model) if isinstance(job.model, Path) else "the model",
+        output=str(job.output or "the result"),
+        recipe=None if job.options.pruned else job.options.recipe or "search",
+        keep=" and ".join(dict.fromkeys(row.pattern for row in rows if row.pattern and row.mask_algo))
+        or None,
         mask_algo=" and ".join(dict.fromkeys(row.mask_algo for row in rows if row.mask_algo)),
         permuted=job.options.permute,
-        mask_input="{}={}".format(*samples.batcher.mask) if samples and samples.batcher.mask else None,
-        calibration_samples=count_of(samples.calibration) if samples and samples.calibration else 0,
-        held_out_samples=count_of(samples.held_out) if samples else 0,
+        mask_input="{}={}".format(*mask) if mask else None,
+        budget=job.budget,
+        drift=measured and measured.drift,
+        speedup=statistics.geometric_mean(one.seconds_before / one.seconds_after for one in latency)
+        if latency
+        else None,
+        calibration_samples=counts[0],
+        validation_samples=counts[1],
+        held_out_samples=counts[2],
         weights=[attrs.evolve(row, kernel=by_name.get(row.name)) for row in rows],
-        bytes_before=format_of(job.model).stored_bytes(job.model),
-        bytes_after=format_of(job.output).stored_bytes(job.output),
+        bytes_before=before,
+        bytes_after=after,
         latency=latency,
         agreement=agreement,
-        seconds=time.perf_counter() - start,
+        tried=result.tried,
+        notes=notes,
+        seconds=clock.elapsed,
     )
+    return attrs.evolve(outcome, verdict=verdict(outcome, measured, has_usual_metric=job.metric is None))
 
 
-def _change_and_write(job: Job, samples: Samples | None, progress: Reporter) -> list[WeightRow]:
-    model = format_of(job.model).load(job.model)
-    calibration = Calibration()
-    if samples and samples.calibration:
-        calibration = Calibration(samples.batcher.batches(samples.calibration), samples.batcher.mask or False)
-    if job.options.recipe is None:
-        model, rows = pruned(model, job.options, calibration, progress)
-    else:
-        model, rows = quantized(model, job.options, calibration, progress, job.writes_qdq)
-    progress("writing", 0, 1)
-    format_of(job.output).save(model, job.output)
-    return rows
-
-
-def _latency(dense: TranslatedLayer, written: TranslatedLayer, samples: Samples | None) -> list[Latency]:
-    names = [str(spec.name) for spec in dense.input_spec]
-    results: dict[str, Latency] = {}
-    for count in _TIMED_BATCHES:
-        if samples:
-            inputs = list(samples.batcher.typical(samples.held_out, count).values())
-        else:
-            inputs = synthetic_inputs(dense.input_spec, count, {})
-        shapes = {name: list(array.shape) for name, array in zip(names, inputs, strict=True)}
+def _made_up(model: TranslatedLayer) -> list[list[Arrays]]:
+    names, groups = [str(spec.name) for spec in model.input_spec], {}
+    for count in _timing.BATCHES:
+        call = dict(
+            zip(names, synthetic_inputs(model.input_spec, count, decoding_sizes(model, {})), strict=True)
+        )
         try:
-            if str(shapes) not in results:
-                results[str(shapes)] = Latency(shapes, *latencies([dense, written], inputs))
+            model.plan()(call)
+            groups[str(_shapes(call))] = [call]
         except (IndexError, ValueError) as error:
             warnings.warn(
-                f"latency was not measured on {shapes} ({error}); see `oarlock bench`", stacklevel=2
+                f"latency was not measured on {_shapes(call)} ({error}); see `oarlock bench`", stacklevel=2
             )
-    return list(results.values())
+    return list(groups.values())
+
+
+def _shapes(call: Arrays) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in call.items()}
+
+
+def _latency(original: TranslatedLayer, written: TranslatedLayer, calls: list[Arrays]) -> Latency:
+    times = _timing.call_times([original.plan(), written.plan()], calls, _timing.SECONDS)
+    before, after = map(_timing.timing, ("before", "after"), times)
+    median = sorted(calls, key=lambda call: sum(one.size for one in call.values()))[len(calls) // 2]
+    return Latency(
+        _shapes(median), len({str(_shapes(call)) for call in calls}), before.mean, after.mean, [before, after]
+    )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import click
 
     from oarlock.jit import TranslatedLayer
+    from oarlock_hookspecs import Metric
 
 
 class _OwnFormat:
@@ -41,6 +42,13 @@ def oarlock_commands() -> list[click.Command]:
     from oarlock_compress._commands.jobs import compress, prune
 
     return [bench, compress, demo, inspect, prune]
+
+
+@hookimpl
+def oarlock_metrics() -> dict[str, Metric]:
+    from oarlock_compress._quality.metrics import BUILT_IN
+
+    return dict(BUILT_IN)
 
 
 @hookimpl

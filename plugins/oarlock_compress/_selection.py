@@ -9,6 +9,8 @@ import numpy as np
 from oarlock_asp.planning import matching_weights
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from oarlock import Tensor
     from oarlock.extension.programs import Node, Value
     from oarlock.jit import TranslatedLayer
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 
 def exclusions(weights: list[Weight], options: Options) -> dict[Weight, str]:
     return matching_weights(weights, options.exclude, "`oarlock inspect` lists them all")
+
+
+def nothing_done(done: str, reasons: Mapping[str, str | None]) -> ValueError:
+    listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+    return ValueError(
+        f"nothing was {done}, so nothing was written{':' + listed if listed else '; it has no weights'}"
+    )
 
 
 def reasons_to_skip(

@@ -11,63 +11,80 @@ import numpy as np
 
 from oarlock import Tensor
 from oarlock.extension.files import translate
-from oarlock.extension.ops import require_choice
+from oarlock.extension.programs import eager_mode
 from oarlock.jit import TranslatedLayer
 from oarlock.nn import Layer
 from oarlock_asp.samples import find_mask_input
-from oarlock_compress._methods import Calibration, quantized, require_suitable
+from oarlock_compress._compressing import with_recipe
+from oarlock_compress._job import run
 from oarlock_compress._models import format_of
-from oarlock_compress._options import RECIPES, Options
+from oarlock_compress._options import Job, Options
+from oarlock_compress._progress import Clock
+from oarlock_compress._quality.judge import find_metric
+from oarlock_compress._recipes import Calibration, Choices, find_recipes
 from oarlock_compress._samples.batching import Batcher, chosen, count_of
-from oarlock_compress._samples.files import are_calls, given_samples, read_samples
+from oarlock_compress._samples.files import are_calls, read_samples
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from numpy.typing import NDArray
 
     from oarlock.static import InputSpec
+    from oarlock_hookspecs import Metric
+
+    Samples = str | os.PathLike[str] | Tensor | NDArray[Any] | Mapping[str, Any]
 
 __all__ = ["compress"]
 
 
 def compress(
     model: str | os.PathLike[str] | Layer,
-    calibration: str
-    | os.PathLike[str]
-    | Tensor
-    | NDArray[Any]
-    | Mapping[str, Any]
-    | Iterable[Any]
-    | None = None,
+    calibration: Samples | Iterable[Any] | None = None,
     *,
-    recipe: str,
+    budget: float | None = None,
+    metric: str | Metric | Callable[..., Any] | None = None,
+    minutes: float | None = None,
+    held_out: Samples | None = None,
+    recipe: str | None = None,
     input_spec: Sequence[InputSpec | Tensor] | None = None,
     exclude: str | Iterable[str] = (),
     mask_algo: str | None = None,
     mask_input: str | bool = True,
     prune_output_layer: bool = False,
     prune_embedding_copies: bool = False,
+    progress: Callable[[str, int, int], None] | None = None,
 ) -> TranslatedLayer:
-    """A new model with int8 weights, as `oarlock compress` writes it. `model` is left as it is.
+    """The fastest form of `model` within a budget, as `oarlock compress` writes it. `model` is left as it is.
+
+    The result has a `report`, which prints as its verdict. Only a recipe with none of `budget`, `metric`,
+    `minutes` and `held_out` holds no samples out, and has no report.
 
     Args:
         model: An `.onnx` or `.oarlock` file, a loaded model, or any Layer, which is traced in eval mode.
         calibration: An `.npz` or `.npy` file; all the samples as one array, or a dict of them by input
-            name; or a list or an iterator of batches, as `prune_model` takes them. None are held out.
-        recipe: "int8", "2:4-int8" or "paired-int8".
+            name. If none are held out, also a list or an iterator of batches, as `prune_model` takes them.
+        budget: The drift that is allowed; 0.01 by default. It is a `ValueError` if nothing is within it.
+        metric: A name, a `Metric`, or a function of `(original, compressed)` outputs, and of `labels` if it
+            has that argument. It gives 0 if nothing is lost. By default, the one that suits each output.
+        minutes: A limit on the whole call; 10 by default. With a recipe, it turns recovery on.
+        held_out: The samples that confirm the result, with any "labels". By default, a part of `calibration`.
+        recipe: In place of the search: "int8", "2:4-int8", "paired-int8", or a plugin's.
         input_spec: For a Layer, as `jit.save` takes it.
         exclude: The weights, layers or globs that stay floats.
         mask_algo: For a sparse recipe. By default "sparsegpt" with samples, or else "mask_1d".
         mask_input: The input that marks padding. True detects it, and False counts every position.
         prune_output_layer: Under a sparse recipe, prune that too.
         prune_embedding_copies: Under a sparse recipe, prune weights that equal an embedding too.
+        progress: Called with an activity, how much of it is done, and how much there is.
     """
-    require_choice("recipe", recipe, *RECIPES)
-    is_sparse = RECIPES[recipe] != "dense"
+    chosen_recipe = find_recipes(recipe).get(recipe or "")
+    is_sparse = chosen_recipe is None or chosen_recipe.prunes
     if not is_sparse and (mask_algo or prune_output_layer or prune_embedding_copies):
-        raise ValueError("the recipe 'int8' prunes nothing, so leave out mask_algo and the prune_ options")
-    if calibration is None and isinstance(mask_input, str):
+        raise ValueError(
+            f"the recipe {recipe!r} prunes nothing, so leave out mask_algo and the prune_ options"
+        )
+    if calibration is None and held_out is None and isinstance(mask_input, str):
         raise ValueError("mask_input marks the padding in samples; give calibration, or leave it out")
     options = Options(
         recipe=recipe,
@@ -76,9 +93,39 @@ def compress(
         prune_output_layer=prune_output_layer,
         prune_embedding_copies=prune_embedding_copies,
     )
-    layer = _translated(model, input_spec)
-    require_suitable(layer, options)
-    return quantized(layer, options, _calibration(layer, calibration, mask_input), lambda *_: None)[0]
+    progress = progress or (lambda *_: None)
+    if recipe is not None and all(one is None for one in (budget, metric, minutes, held_out)):
+        layer = _translated(model, input_spec)
+        choices = Choices(layer, options)
+        return with_recipe(choices, recipe, _calibration(layer, calibration, mask_input), progress).model
+    job = Job(
+        model=Path(model)
+        if isinstance(model, str | os.PathLike) and not input_spec
+        else _translated(model, input_spec),
+        output=None,
+        calibration=_as_source(calibration),
+        held_out=_as_source(held_out),
+        mask_input=mask_input,
+        options=options,
+        metric=find_metric(metric),
+        budget=budget,
+        minutes=minutes,
+    ).with_defaults()
+    with eager_mode():
+        result, report = run(job, Clock(job.minutes), progress)
+    vars(result)["report"] = report
+    return result
+
+
+def _as_source(given: object) -> object:
+    if isinstance(given, str | os.PathLike):
+        return Path(given)
+    if given is None or isinstance(given, Tensor | np.ndarray | Mapping):
+        return given
+    raise TypeError(
+        f"samples cannot be held out of a {type(given).__name__} of batches; give a file, one array with all the "
+        "samples, or a dict of such arrays by input name"
+    )
 
 
 def _names(exclude: object) -> list[str]:
@@ -102,12 +149,9 @@ def _translated(model: object, input_spec: Sequence[InputSpec | Tensor] | None) 
 
 
 def _calibration(model: TranslatedLayer, given: object, mask_input: str | bool) -> Calibration:
-    if isinstance(given, str | os.PathLike):
-        samples = read_samples(Path(given), model.input_spec)
-    elif isinstance(given, Tensor | np.ndarray | Mapping):
-        samples = given_samples(given, model.input_spec)
-    else:
+    if not isinstance(given, str | os.PathLike | Tensor | np.ndarray | Mapping):
         return Calibration(given, mask_input)
+    samples = read_samples(_as_source(given), model.input_spec)
     is_calls = are_calls(samples, model.input_spec)
     feeds = (chosen(samples, at) for at in range(count_of(samples))) if is_calls else [samples]
     batcher = Batcher(model, samples, find_mask_input(feeds, mask_input))

@@ -1,4 +1,4 @@
-"""Recording a model again with each site in another form: plain floats, the int8 ops, or ONNX's QDQ."""
+"""Recording a model again with each site in another form: plain floats, a recipe's, or ONNX's QDQ."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import oarlock
 from oarlock.extension.files import mark_loaded, rewrite_model
 from oarlock.extension.ops import find_op
 from oarlock.extension.programs import eager_mode
-from oarlock_quant._ops import INT8_CONV2D, INT8_LINEAR, packed_operands
+from oarlock_quant._fitting import Int8Layer
 from oarlock_quant._qdq import BIASED_CONV2D, DEQUANTIZE, GEMM, QUANTIZE, biased_conv2d, grid_for
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from numpy.typing import NDArray
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from oarlock.extension.programs import Node, Value
     from oarlock.jit import TranslatedLayer
     from oarlock_quant._dataflow import Dataflow
-    from oarlock_quant._fitting import Fitted
+    from oarlock_quant._fitter import Fit
     from oarlock_quant._sites import Matrix, Site
 
     Table = tuple[str, NDArray[np.int8], NDArray[np.float32]]  # its name, its rows and their scales
@@ -53,17 +53,11 @@ class _Form(abc.ABC):
         if (site := self._sites.get(node)) is None:
             return None
         if (key := (site.source, site.reads_columns)) not in self._made:
-            x = self._read(site.source)
-            self._made[key] = _swapped(x) if site.reads_columns else x
-        result = self._product(site, self._made[key])
-        result = _swapped(result) if site.gives_columns else result
-        result = result if site.addend is None else result + self._read(site.addend)
-        for move in site.epilogue.moves:
-            result = move.op(result, **move.attributes)
-        return [result.astype(node.outputs[0].spec.dtype)]
+            self._made[key] = site.operand(self._read(site.source))
+        return [site.result(self._product(site, self._made[key]), self._read)]
 
     def _read(self, value: Value) -> Tensor:
-        return self._flow.program.var(value.name).astype("float32")
+        return self._flow.program.var(value.name)
 
     def _look_up(self, node: Node, ids: Tensor) -> Tensor:
         name, *arrays = self._tables[node]
@@ -82,13 +76,15 @@ class _Form(abc.ABC):
             mark_loaded(tensor)
         return self._made[key]
 
-    def _bias(self, site: Site) -> Tensor:
-        bias, name = site.epilogue.bias.astype(np.float32), site.matrix.name
+    def _bias(self, site: Site, shift: Any = 0) -> Tensor:
+        bias, name = (site.epilogue.bias + shift).astype(np.float32), site.matrix.name
         return self._variable(name, "bias", bias, (name, bias.tobytes()))
 
 
-def _swapped(x: Tensor) -> Tensor:
-    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+def float_product(site: Site, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if len(site.matrix.shape) == 2:
+        return _LINEAR(x, weight, bias)
+    return biased_conv2d(x, weight, bias, **site.node.attributes)
 
 
 class FloatForm(_Form):
@@ -99,70 +95,72 @@ class FloatForm(_Form):
         self._weights = weights
 
     def _product(self, site: Site, x: Tensor) -> Tensor:
-        operands = x, self._weights[site.matrix], self._bias(site)
-        is_product = len(site.matrix.shape) == 2
-        return _LINEAR(*operands) if is_product else biased_conv2d(*operands, **site.node.attributes)
+        return float_product(site, x, self._weights[site.matrix], self._bias(site))
 
 
-class _FittedForm(_Form):
+class RecipeForm(_Form):
+    """Each layer as its recipe records it."""
+
     def __init__(
-        self,
-        flow: Dataflow,
-        sites: Sequence[Site],
-        tables: Mapping[Node, Table],
-        fitted: Mapping[Matrix, Fitted],
+        self, flow: Dataflow, sites: Sequence[Site], tables: Mapping[Node, Table], fits: Mapping[Matrix, Fit]
     ) -> None:
         super().__init__(flow, sites, tables)
-        self._fitted = fitted
+        self._fits = fits
+        self._arrays: list[object] = []  # kept, so that their ids are not reused
+        self.largest: dict[Matrix, Tensor] = {}  # of each layer's variables
 
-    def _smoothing(self, matrix: Matrix) -> Tensor:
-        """The weights that read one input have the same array, and so get the same variable."""
-        smoothing = self._fitted[matrix].smoothing
-        return self._variable(matrix.name, "smoothing", smoothing, id(smoothing))
+    def _variables(self, matrix: Matrix) -> Callable[[str, NDArray[Any]], Tensor]:
+        """Layers that give the very same array share a variable, as those that read one input do."""
 
+        def variable(role: str, array: NDArray[Any]) -> Tensor:
+            self._arrays.append(array)
+            tensor = self._variable(matrix.name, role, array, id(array))
+            self.largest[matrix] = max(self.largest.get(matrix, tensor), tensor, key=lambda one: one.size)
+            return tensor
 
-class Int8Form(_FittedForm):
+        return variable
+
     def _product(self, site: Site, x: Tensor) -> Tensor:
-        matrix, fitted = site.matrix, self._fitted[site.matrix]
-        arrays = (*packed_operands(fitted.levels, fitted.pattern), fitted.scales)
-        weight = map(self._variable, [matrix.name] * 3, ("values", "indices", "scales"), arrays)
-        operands = [x, self._smoothing(matrix), *weight, self._bias(site)]
-        if len(matrix.shape) == 2:
-            return INT8_LINEAR(*operands, pattern=fitted.pattern, shape=matrix.shape)
-        geometry = {name: site.node.attributes[name] for name in ("stride", "dilation", "padding")}
-        return INT8_CONV2D(*operands, pattern=fitted.pattern, shape=matrix.shape, **geometry)
+        fit = self._fits[site.matrix]
+        return fit.form.record(x, self._bias(site, fit.shift), self._variables(site.matrix), **site.geometry)
 
 
-class QdqForm(_FittedForm):
+class QdqForm(RecipeForm):
     """Float ops between QuantizeLinear and DequantizeLinear, which other runtimes fuse into int8 kernels."""
 
     def _product(self, site: Site, x: Tensor) -> Tensor:
-        name, fitted = site.matrix.name, self._fitted[site.matrix]
-        assert fitted.inputs is not None
+        name, fit, fitted = site.matrix.name, self._fits[site.matrix], self._layer(site)
+        assert fit.inputs is not None
         is_image = fitted.levels.ndim > 2
-        if (key := (site.source, site.reads_columns, fitted.inputs)) not in self._made:
+        if (key := (site.source, site.reads_columns, fit.inputs)) not in self._made:
             if (fitted.smoothing != 1).any():
-                x = x * self._smoothing(site.matrix)
-            self._made[key] = self._on_grid(x, name, "input", *fitted.inputs)
+                x = x * self._variables(site.matrix)("smoothing", fitted.smoothing)
+            self._made[key] = self._on_grid(x, name, "input", *fit.inputs)
         x = self._made[key]
         if not is_image and not all(isinstance(size, int) for size in x.spec.shape[:-1]) and x.ndim > 2:
             return _LINEAR(x, self._dequantized(name, "", fitted.levels, fitted.scales, 1), self._bias(site))
         # onnxruntime runs Gemm and Conv in int8 only with an int32 bias. It makes a Gemm of fixed sizes too.
-        weight, bias = self._with_bias(site, grid_for(*fitted.inputs)[0])
+        weight, bias = self._with_bias(site, grid_for(*fit.inputs)[0])
         if not is_image:
             rows = GEMM(x.flatten(0, -2), weight, bias)
             return rows.reshape([*x.spec.shape[:-1], len(fitted.scales)]) if x.ndim > 2 else rows
         # Of a Conv, it also wants the result quantized.
-        assert fitted.outputs is not None
-        extremes = fitted.outputs + site.epilogue.bias
+        assert fit.outputs is not None
+        extremes = fit.outputs + site.epilogue.bias
         reader = self._flow.only_reader(site.epilogue.last.outputs[0])
         least = 0 if reader is not None and reader.op.name == "relu" else extremes.min()
         result = BIASED_CONV2D(x, weight, bias, **site.node.attributes)
         return self._on_grid(result, name, "output", float(least), float(extremes.max()))
 
+    def _layer(self, site: Site) -> Int8Layer:
+        fit = self._fits[site.matrix]
+        if not isinstance(fit.form, Int8Layer):
+            raise ValueError(f"the recipe {fit.recipe} has no QDQ form; write an .oarlock file")
+        return fit.form
+
     def _with_bias(self, site: Site, input_scale: np.float32) -> tuple[Tensor, Tensor]:
         """The weight, and the bias in units of the int32 sums."""
-        name, fitted, bias = site.matrix.name, self._fitted[site.matrix], site.epilogue.bias
+        name, fitted, bias = site.matrix.name, self._layer(site), site.epilogue.bias
         axis = int(fitted.levels.ndim == 2)
         # A channel with next to no weights needs a coarser scale, or its bias would overflow.
         needed = np.maximum(np.abs(bias) / _LARGEST_BIAS, np.finfo("float32").smallest_normal) / input_scale

@@ -31,7 +31,7 @@ def nearest(weight: Floats) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
     return np.rint(levels, out=levels).astype(np.int8), scales
 
 
-def compensated(weight: Floats, gram: Floats) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+def compensated(weight: Floats, gram: Floats, scales: NDArray[np.float32]) -> NDArray[np.int8]:
     """Round input by input, and let the later ones make up for the error in XW. `gram` is XᵀX.
 
     Zeros stay zero. An output for which that does no better than the nearest levels gets those.
@@ -46,7 +46,7 @@ def compensated(weight: Floats, gram: Floats) -> tuple[NDArray[np.int8], NDArray
     strengths = np.diag(factor).astype(np.float32)
     shares = (factor / strengths).T.astype(np.float32, order="C")
     del hessian, factor
-    scales, levels = scales_of(weight), np.empty(weight.shape, np.int8)
+    levels = np.empty(weight.shape, np.int8)
     width = max(_VALUES_AT_ONCE // len(weight), 1)
     for start in range(0, len(scales), width):
         part = slice(start, start + width)
@@ -54,7 +54,7 @@ def compensated(weight: Floats, gram: Floats) -> tuple[NDArray[np.int8], NDArray
         candidates = _in_order(target, shares), np.rint(target)
         losses = [strengths**2 @ np.square(shares @ (target - one)) for one in candidates]
         levels[order, part] = np.where(losses[0] < losses[1], *candidates)
-    return levels, scales
+    return levels
 
 
 def _in_order(target: Floats, shares: Floats) -> Floats:

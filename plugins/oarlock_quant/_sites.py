@@ -11,10 +11,10 @@ import numpy as np
 
 from oarlock.extension.ops import is_float
 from oarlock_quant._epilogue import Epilogue, epilogue_of
-from oarlock_quant._ops import LONGEST_SUM, PATTERNS
+from oarlock_quant._ops import LONGEST_SUM
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Collection
 
     from numpy.typing import NDArray
 
@@ -34,7 +34,6 @@ class Matrix:
 
     name: str
     owners: tuple[Tensor, ...]
-    pattern: str
     shape: tuple[int, ...]
     operand: Value
     is_transposed: bool
@@ -76,6 +75,29 @@ class Site:
     gives_columns: bool
     addend: Value | None
 
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """A convolution's; a product has none."""
+        names = ("stride", "dilation", "padding") if len(self.matrix.shape) > 2 else ()
+        return {name: self.node.attributes[name] for name in names}
+
+    def operand(self, source: Tensor) -> Tensor:
+        """The data as a layer takes it: in float32, and with a product's sum along the last axis."""
+        x = source.astype("float32")
+        return _swapped(x) if self.reads_columns else x
+
+    def result(self, product: Tensor, read: Callable[[Value], Tensor]) -> Tensor:
+        """What `epilogue.last` gives, from the product with its bias."""
+        result = _swapped(product) if self.gives_columns else product
+        result = result if self.addend is None else result + read(self.addend).astype("float32")
+        for move in self.epilogue.moves:
+            result = move.op(result, **move.attributes)
+        return result.astype(self.epilogue.last.outputs[0].spec.dtype)
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
 
 class Sites:
     """
@@ -84,10 +106,10 @@ class Sites:
         refusals: For a parameter that some op must read as floats: why.
     """
 
-    def __init__(self, flow: Dataflow, patterns: Mapping[Tensor, str]) -> None:
+    def __init__(self, flow: Dataflow, weights: Collection[Tensor]) -> None:
         self.found: list[Site] = []
         self.refusals: dict[Tensor, str] = {}
-        self._flow, self._patterns = flow, patterns
+        self._flow, self._weights = flow, set(weights)
         self._matrices: dict[object, Matrix] = {}
         self._names: Counter[str] = Counter()
         for node in flow.program.nodes:
@@ -98,10 +120,10 @@ class Sites:
         flow = self._flow
         side = int(node.op.name == "conv2d" or flow.is_constant(self._unbroadcast(node.inputs[1])))
         operand, source = self._unbroadcast(node.inputs[side]), node.inputs[1 - side]
-        if not (owners := flow.weights(operand)) or self._patterns.keys().isdisjoint(owners):
+        if not (owners := flow.weights(operand)) or self._weights.isdisjoint(owners):
             return
         reason = _fault_of_convolution(node) if node.op.name == "conv2d" else _fault(node, operand, source)
-        if absent := [one for one in owners if one not in self._patterns]:
+        if absent := [one for one in owners if one not in self._weights]:
             reason = f"it is joined with {flow.name(absent[0])}, which stays float"
         if reason is None:
             self.found.append(self._site(node, side, operand, tuple(owners)))
@@ -137,8 +159,7 @@ class Sites:
         if key not in self._matrices:
             self._names[name := flow.name(owners[0])] += 1
             name = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
-            pattern = min((self._patterns[one] for one in owners), key=PATTERNS.index)
-            self._matrices[key] = Matrix(name, owners, pattern, shape, operand, is_transposed, epilogue.gain)
+            self._matrices[key] = Matrix(name, owners, shape, operand, is_transposed, epilogue.gain)
         source = flow.first(node.inputs[1 - side])
         return Site(node, source, self._matrices[key], epilogue, reads_columns, not side, addend)
 

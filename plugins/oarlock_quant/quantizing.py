@@ -1,15 +1,21 @@
-"""The quantizer, for a tool that chooses each weight's pattern, as `oarlock compress` does."""
+"""Fitting recipes to a model's layers, for a tool that chooses each one's, as `oarlock compress` does."""
 
-from oarlock_quant._quantizer import Quantized, QuantizedWeight, QuantizingRequest, quantize
+from oarlock_quant._fitter import Fit, FittingRequest
+from oarlock_quant._forms import float_product
+from oarlock_quant._layers import Layers, Rewritten
+from oarlock_quant._sites import Matrix, Site
 from oarlock_quant._stored import Int8Weight, int8_operand, int8_weights, require_floats
 
 __all__ = [
+    "Fit",
+    "FittingRequest",
     "Int8Weight",
-    "Quantized",
-    "QuantizedWeight",
-    "QuantizingRequest",
+    "Layers",
+    "Matrix",
+    "Rewritten",
+    "Site",
+    "float_product",
     "int8_operand",
     "int8_weights",
-    "quantize",
     "require_floats",
 ]

@@ -29,7 +29,7 @@ def wanda(weight: Floats, gram: Floats, keep: int, m: int, paired: bool = False)
 
 
 def sparsegpt(
-    weight: Floats, gram: Floats, drift: Floats, keep: int, m: int, paired: bool = False
+    weight: Floats, gram: Floats, drift: Floats, keep: int, m: int, paired: bool = False, refits: bool = True
 ) -> tuple[Mask, Floats, Floats]:
     """Minimise the reconstruction error ‖XŴ - Y_dense‖², pruning group by group and updating the rest.
 
@@ -53,8 +53,8 @@ def sparsegpt(
         target += _cholesky_solve(factor, (drift[order] / scale).astype(np.float32))
     mask, values = _prune_in_order(target, factor, keep, m, paired)
     # The early groups never adapted to the later ones, so the kept weights of each output are refitted.
-    hessian = hessian.astype(np.float32)
-    values = refitted(values, target, hessian, mask)
+    if refits:
+        values = refitted(values, target, hessian.astype(np.float32), mask)
     back = np.argsort(order)
     values, target = ((one / scale).astype(np.float32)[back] for one in (values, target))
     return mask[back], values, target

@@ -16,6 +16,8 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 
 _ROWS_AT_ONCE = 4096  # with fewer, adding to the Gram matrix costs more than the GEMM
 _SURVEYED_ROWS = 512
+_WIDE, _WIDEST, _PART = 5120, 12288, 2048  # inputs
+_INPUTS_AN_OUTPUT = 8  # with more, a wide layer's Hessian costs far more than its weight is worth
 
 
 @attrs.frozen(eq=False)
@@ -23,7 +25,8 @@ class Matrices:
     """What an op reads of a weight, as `[groups, inputs, outputs]`.
 
     A convolution's inputs are its channels at each window position. Each run of channels is padded, so that
-    every `m` neighbouring inputs share a pattern.
+    every `m` neighbouring inputs share a pattern. A wide matrix comes as several `parts` of its inputs, each
+    a group of its own, since time grows with the cube of a Hessian's size.
 
     Attributes:
         positions: Those of a `Use`.
@@ -38,10 +41,36 @@ class Matrices:
         equal: Callable[[Any, Any], bool] = np.array_equal
         return equal(self.positions, other.positions) and equal(self.gains, other.gains)
 
+    @property
+    def inputs(self) -> int:
+        """Of a whole matrix, with the channels' padding."""
+        channels, window = self.positions.shape[2:]
+        return int(window * (channels + -channels % self.m))
+
+    @property
+    def parts(self) -> int:
+        is_wide = self.inputs > min(max(_WIDE, _INPUTS_AN_OUTPUT * self.positions.shape[1]), _WIDEST)
+        return math.ceil(self.inputs / _PART) if is_wide else 1
+
+    def split(self, flat: NDArray[Any]) -> NDArray[Any]:
+        """`[groups, n, inputs]` as `[groups × parts, n, a part's inputs]`, with zeros at the end."""
+        if self.parts == 1:
+            return flat
+        padded = np.pad(flat, [(0, 0), (0, 0), (0, -self.inputs % (self.parts * self.m))])
+        (groups, count), width = flat.shape[:2], padded.shape[2] // self.parts
+        by_part = padded.reshape(groups, count, self.parts, width).swapaxes(1, 2)
+        return by_part.reshape(groups * self.parts, count, width)
+
+    def joined(self, parts: NDArray[Any]) -> NDArray[Any]:
+        """The reverse of `split`."""
+        groups, (count, width) = len(self.positions), parts.shape[1:]
+        by_part = parts.reshape(groups, self.parts, count, width).swapaxes(1, 2)
+        return by_part.reshape(groups, count, self.parts * width)[..., : self.inputs]
+
     def _flat(self, channels_last: NDArray[Any]) -> NDArray[Any]:
         padding = -channels_last.shape[-1] % self.m
         padded = np.pad(channels_last, [(0, 0)] * 3 + [(0, padding)]) if padding else channels_last
-        return padded.reshape(*padded.shape[:2], math.prod(padded.shape[2:]))
+        return self.split(padded.reshape(*padded.shape[:2], self.inputs))
 
     def of(self, weight: NDArray[Any]) -> Floats:
         arranged = weight.take(self.positions).astype(np.float32, copy=False)
@@ -51,7 +80,8 @@ class Matrices:
     def arranged(self, matrices: NDArray[Any]) -> NDArray[Any]:
         """As `positions` is."""
         groups, outputs, channels, window = self.positions.shape
-        return matrices.swapaxes(1, 2).reshape(groups, outputs, window, -1)[..., :channels].swapaxes(2, 3)
+        whole = self.joined(matrices.swapaxes(1, 2))
+        return whole.reshape(groups, outputs, window, -1)[..., :channels].swapaxes(2, 3)
 
     def stored(self, matrices: Floats) -> Floats:
         """Arranged, and without the gains. What is multiplied by zero may as well be zero."""
@@ -132,8 +162,10 @@ class Statistics:
         rows = np.concatenate([one for one, _ in self._waiting], axis=1)
         for group, own in enumerate(rows):
             self.gram[group] += own.T @ own
-            if self.survey is not None:
-                self.survey.add(own, self.weight[group])
+        if self.survey is not None:
+            joined = self.matrices.joined
+            for own, weight in zip(joined(rows), joined(self.weight.swapaxes(1, 2)), strict=True):
+                self.survey.add(own, weight.T)
         if any(deviation is not None for _, deviation in self._waiting):
             parts = [
                 np.zeros((*one.shape[:2], self.weight.shape[2]), np.float32)
@@ -145,5 +177,5 @@ class Statistics:
         self._waiting, self._rows_waiting = [], 0
 
     def squared_norm(self, matrices: Floats) -> float:
-        """‖XW‖², for W = `matrices`."""
+        """‖XW‖², for W = `matrices`. For a matrix in parts, it is the sum of theirs."""
         return max(float((matrices * (self.gram.astype(np.float32) @ matrices)).sum(dtype=np.float64)), 0)

@@ -247,6 +247,8 @@ class Walk:
             if pruned[residual].size == dense[residual].size == np.prod(shape):
                 results = use.results((dense[residual] - pruned[residual]).numpy().reshape(shape))
                 drifted = results.reshape(len(results), -1, results.shape[-1])[:, chosen].astype(np.float32)
+                if (parts := statistics.matrices.parts) > 1:  # each makes up for its share
+                    drifted = np.repeat(drifted / parts, parts, axis=0)
                 deviation = drifted if deviation is None else deviation + drifted
         statistics.add(statistics.matrices.rows(every)[:, chosen], deviation)
 

@@ -14,7 +14,7 @@ from oarlock.commands import plain_errors, print_table
 from oarlock.extension.ops import Dim
 from oarlock_compress._models import format_of
 from oarlock_compress._samples.files import are_calls, read_samples
-from oarlock_compress._samples.inputs import USUAL_LENGTH, describe_inputs, synthetic_inputs
+from oarlock_compress._samples.inputs import USUAL_LENGTH, decoding_sizes, describe_inputs, synthetic_inputs
 from oarlock_compress._timing import latencies
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
     multiple=True,
     callback=_sizes,
     metavar="NAME=N",
-    help=f"Another free size.  [default: {USUAL_LENGTH}]",
+    help=f"Another free size.  [default: {USUAL_LENGTH}; for a decoder, one new token after that many]",
 )
 @click.option(
     "--samples", type=_FILE, help="An .npz or .npy file with real inputs, in place of made-up ones."
@@ -73,7 +73,7 @@ def bench(
     with plain_errors():
         models = [format_of(file).load(file) for file in files]
         specs = models[0].input_spec
-        for inputs in _cases(specs, batches, sizes, samples):
+        for inputs in _cases(specs, batches, decoding_sizes(models[0], sizes), samples):
             try:
                 times = latencies(models, inputs, seconds)
             except (IndexError, TypeError, ValueError) as error:

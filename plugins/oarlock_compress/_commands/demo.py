@@ -1,7 +1,8 @@
-"""`oarlock demo`: train, prune, fine-tune, save, reload and compare, on handwritten digits."""
+"""`oarlock demo`: train a model on handwritten digits, and compress it within a budget."""
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,23 +14,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import oarlock
 from oarlock import nn, static
-from oarlock.commands import print_table
-from oarlock_asp import decorate, prune_model
-from oarlock_compress._models import weight_kernels
-from oarlock_compress._report.tables import latency_cells
-from oarlock_compress._timing import latencies
+from oarlock.commands import plain_errors
+from oarlock_compress._job import run
+from oarlock_compress._options import Job, Options
+from oarlock_compress._progress import Clock, progress_on_stderr
+from oarlock_compress._report import tables
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     from numpy.typing import NDArray
-
-    from oarlock.jit import TranslatedLayer
 
 _PIXELS, _WIDTH, _CLASSES = 64, 1024, 10
 _BATCH = 64
-_TRAINING_RATES = [1e-3] * 12 + [1e-4] * 4  # one for each epoch
-_FINE_TUNING_RATES = [3e-4] * 8 + [1e-4] * 4
+_RATES = [1e-3] * 12 + [1e-4] * 4  # one for each epoch
+_TRAINING, _HELD_OUT = 1000, 500  # digits; the others are for the last test
+_BUDGET, _MINUTES = 0.02, 0.5
 
 
 class _Digits(NamedTuple):
@@ -37,40 +35,43 @@ class _Digits(NamedTuple):
     labels: NDArray[np.int64]
 
 
-class _Saved(NamedTuple):
-    model: TranslatedLayer
-    file_bytes: int
-
-
 @click.command()
 @click.option(
     "--seed", default=0, type=click.IntRange(0, 2**32 - 1), help="Seeds the split and the training."
 )
 def demo(seed: int) -> None:
-    """Train an MLP on digits, prune it to 2:4, and compare it with the dense one."""
-    training, held_out = _load_digits(seed)
-    console = Console(highlight=False)
+    """Train an MLP on digits, and find its fastest form that changes at most 2% of its answers."""
+    training, held_out, test = _load_digits(seed)
+    console = Console(highlight=False, soft_wrap=True)
+    console.print(f"An MLP {_PIXELS}-{_WIDTH}-{_WIDTH}-{_CLASSES} learns {_TRAINING:,} handwritten digits.")
+    model = _trained(training, seed, console)
     console.print(
-        f"An MLP {_PIXELS}-{_WIDTH}-{_WIDTH}-{_CLASSES} learns {len(training.labels):,} handwritten digits."
+        "\nThen, as from the command line:\n    oarlock compress digits.oarlock --calibration training.npy "
+        f"--held-out others.npy --budget {_BUDGET} --minutes {_MINUTES} -o small.oarlock\n"
     )
-    oarlock.seed(seed)
-    hidden = [nn.Linear(_PIXELS, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()]
-    model = nn.Sequential(*hidden, nn.Linear(_WIDTH, _CLASSES))
-    trainer = _Trainer(model, training, seed)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), plain_errors():
+        oarlock.jit.save(model, "digits", [static.InputSpec([None, _PIXELS], name="pixels")])
+        job = Job(
+            model=Path("digits.oarlock"),
+            output=Path("small.oarlock"),
+            calibration=training.images,
+            held_out=held_out.images,
+            mask_input=False,
+            options=Options(algorithm="sparsegpt"),
+            budget=_BUDGET,
+            minutes=_MINUTES,
+        )
+        with progress_on_stderr(clock := Clock(_MINUTES)) as progress:
+            small, outcome = run(job, clock, progress)
+    tables.show(outcome)
+    images = oarlock.to_tensor(test.images)
+    before, after = (np.mean(one(images).numpy().argmax(1) == test.labels) for one in (model, small))
+    console.print(
+        f"\nOn {len(test.labels)} digits that nothing has seen, accuracy is {before:.1%} before and {after:.1%} after."
+    )
 
-    note = TextColumn("{task.fields[note]}")
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), note
-    with Progress(*columns, console=console) as progress:
-        trainer.fit(_TRAINING_RATES, progress, "train dense")
-        dense = _save_and_reload(model)
-        prune_model(model, keep=2, m=4)
-        trainer.fit(_FINE_TUNING_RATES, progress, "keep 2 of 4, fine-tune")
-        sparse = _save_and_reload(model)
-    console.print()
-    print_table(["", ">dense", ">2:4", ">"], _comparison(dense, sparse, held_out))
 
-
-def _load_digits(seed: int) -> tuple[_Digits, _Digits]:
+def _load_digits(seed: int) -> list[_Digits]:
     try:
         from sklearn.datasets import load_digits
     except ImportError as error:
@@ -78,65 +79,36 @@ def _load_digits(seed: int) -> tuple[_Digits, _Digits]:
             "the demo needs scikit-learn; install oarlock's `demo` extra: pip install 'oarlock[demo]'"
         ) from error
     images, labels = load_digits(return_X_y=True)
-    order = np.random.default_rng(seed).permutation(len(labels))
-    training, held_out = (
-        _Digits((images[part] / 16).astype(np.float32), labels[part].astype(np.int64))
-        for part in np.split(order, [len(order) * 7 // 10])
+    parts = np.split(np.random.default_rng(seed).permutation(len(labels)), [_TRAINING, _TRAINING + _HELD_OUT])
+    return [_Digits((images[part] / 16).astype(np.float32), labels[part].astype(np.int64)) for part in parts]
+
+
+def _trained(digits: _Digits, seed: int, console: Console) -> nn.Layer:
+    """One training step is recorded as a Program, which then updates the model's own weights."""
+    oarlock.seed(seed)
+    first, second, head = nn.Linear(_PIXELS, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _CLASSES)
+    hidden = [("first", first), ("relu", nn.ReLU()), ("second", second), ("again", nn.ReLU())]
+    model = nn.Sequential(*hidden, ("head", head), ("softmax", nn.Softmax()))
+    optimizer, main, startup = (
+        oarlock.optimizer.Adam(parameters=model.parameters()),
+        static.Program(),
+        static.Program(),
     )
-    return training, held_out
-
-
-class _Trainer:
-    """Records one training step of `model` as a Program, which then updates the model's own weights."""
-
-    def __init__(self, model: nn.Layer, digits: _Digits, seed: int) -> None:
-        self._digits = digits
-        self._random = np.random.default_rng(seed)
-        self._optimizer = decorate(oarlock.optimizer.Adam(parameters=model.parameters()))
-        main, startup = static.Program(), static.Program()
-        with static.program_guard(main, startup):
-            logits = model(static.data("images", [None, _PIXELS]))
-            loss = nn.functional.cross_entropy(logits, static.data("labels", [None], "int64"))
-            self._optimizer.minimize(loss)
-        executor = static.Executor()
-        executor.run(startup)
-        self._step = executor.prepare(main, ["images", "labels"], [loss])
-
-    def fit(self, learning_rates: Sequence[float], progress: Progress, title: str) -> None:
-        images, labels = self._digits
-        task = progress.add_task(title, total=len(learning_rates), note="")
-        for rate in learning_rates:
-            self._optimizer.set_lr(rate)
-            batches = np.array_split(self._random.permutation(len(labels)), -(-len(labels) // _BATCH))
-            losses = [self._step({"images": images[batch], "labels": labels[batch]})[0] for batch in batches]
+    with static.program_guard(main, startup):
+        logits = model[:-1](static.data("images", [None, _PIXELS]))
+        loss = nn.functional.cross_entropy(logits, static.data("labels", [None], "int64"))
+        optimizer.minimize(loss)
+    executor, random = static.Executor(), np.random.default_rng(seed)
+    executor.run(startup)
+    step = executor.prepare(main, ["images", "labels"], [loss])
+    columns = TextColumn("training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[note]}")
+    with Progress(*columns, console=console) as progress:
+        task = progress.add_task("", total=len(_RATES), note="")
+        for rate in _RATES:
+            optimizer.set_lr(rate)
+            batches = np.array_split(random.permutation(_TRAINING), -(-_TRAINING // _BATCH))
+            losses = [
+                step({"images": digits.images[one], "labels": digits.labels[one]})[0] for one in batches
+            ]
             progress.update(task, advance=1, note=f"epochs, loss {np.mean(losses):.4f}")
-
-
-def _save_and_reload(model: nn.Layer) -> _Saved:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "digits.oarlock")
-        oarlock.jit.save(model, path, [static.InputSpec([None, _PIXELS])])
-        return _Saved(oarlock.jit.load(path), path.stat().st_size)
-
-
-def _comparison(dense: _Saved, sparse: _Saved, held_out: _Digits) -> list[list[str]]:
-    models, (images, labels) = [dense.model, sparse.model], held_out
-    before, after = (100 * np.mean(model(images).numpy().argmax(1) == labels) for model in models)
-    sizes = (f"{saved.file_bytes / 1e6:.2f} MB" for saved in (dense, sparse))
-    rows = [
-        [
-            f"accuracy, {len(labels)} held out",
-            f"{before:.1f}%",
-            f"{after:.1f}%",
-            f"{after - before:+.1f} points",
-        ],
-        ["file size", *sizes, f"{sparse.file_bytes / dense.file_bytes:.0%}"],
-    ]
-    for count in (1, 128):
-        rows.append([f"latency, batch of {count}", *latency_cells(*latencies(models, [images[:count]]))])
-    return [*rows, ["kernels", *map(_product_kernels, models), ""]]
-
-
-def _product_kernels(model: TranslatedLayer) -> str:
-    kernels = (kernel.removesuffix(" product") for kernel in weight_kernels(model).values())
-    return ", ".join(dict.fromkeys(kernels))
+    return model

@@ -16,8 +16,8 @@ from oarlock.extension.devices import storage_of
 from oarlock.extension.ops import Dim
 from oarlock.extension.sparsity import find_pattern
 from oarlock_asp.planning import pattern_as_read, weights_of
-from oarlock_compress._methods import PATTERN_NAMES
 from oarlock_compress._models import format_of, weight_kernels
+from oarlock_compress._recipes import PATTERN_NAMES
 from oarlock_quant.quantizing import int8_weights
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import click
 
 from oarlock.commands import plain_errors
@@ -16,8 +15,10 @@ from oarlock.extension.files import write_atomically
 from oarlock_asp.planning import find_algorithm
 from oarlock_compress._job import run
 from oarlock_compress._models import format_of
-from oarlock_compress._options import RECIPES, Job, Options
-from oarlock_compress._progress import progress_on_stderr
+from oarlock_compress._options import DROP_IN_BUDGET, USUAL_MINUTES, Job, Options
+from oarlock_compress._progress import Clock, progress_on_stderr
+from oarlock_compress._quality.judge import find_metric
+from oarlock_compress._recipes import find_recipes
 from oarlock_compress._report import page, tables
 
 if TYPE_CHECKING:
@@ -45,7 +46,13 @@ _FILES = (
     click.option(
         "--held-out",
         type=_EXISTING,
-        help="Samples to compare on.  [default: a tenth of the calibration samples]",
+        help="Samples to compare on.  [default: a part of the calibration samples]",
+    ),
+    click.option(
+        "--metric",
+        metavar="NAME",
+        help="top-choice, cosine, perplexity, relative-error or a plugin's; with labels, accuracy or spearman.  "
+        "[default: the one that suits each output]",
     ),
 )
 _SETTINGS = (
@@ -75,6 +82,7 @@ _SETTINGS = (
     ),
     click.option("--no-mask-input", is_flag=True, help="Count every position."),
     click.option("--report", type=_NEW, help="Also write one self-contained HTML page, with plots."),
+    click.option("--no-peers", is_flag=True, help="Do not time onnxruntime, even if it is installed."),
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables."),
 )
 _OF_PRUNING = ("mask_algo", "prune_output_layer", "prune_embedding_copies", "permute")
@@ -105,23 +113,38 @@ def _job_command(*own: Callable[[Any], Any]) -> Callable[[Callable[..., None]], 
 )
 def prune(**given: Any) -> None:
     """Prune MODEL (.onnx or .oarlock), and show what that saves and costs."""
-    _run(**given)
+    _run(pruned=True, **given)
 
 
 @_job_command(
     click.option(
+        "--budget",
+        type=float,
+        help=f"The drift that you can afford, in the metric's units.  [default: {DROP_IN_BUDGET}; none with --recipe]",
+    ),
+    click.option(
+        "--minutes",
+        type=float,
+        help=f"A limit on the whole command. With --recipe, it turns recovery on.  [default: {USUAL_MINUTES:g}]",
+    ),
+    click.option(
         "--recipe",
-        required=True,
-        type=click.Choice(list(RECIPES)),
-        help="What every eligible weight becomes: int8, or int8 that is also 2:4 or paired 2:4.",
-    )
+        metavar="NAME",
+        help="In place of the search, give every layer int8, 2:4-int8, paired-int8, or a plugin's recipe.",
+    ),
 )
 def compress(**given: Any) -> None:
-    """Quantize MODEL (.onnx or .oarlock) to int8, and show what that saves and costs."""
-    if given["recipe"] == "int8":
+    """Write the fastest form of MODEL (.onnx or .oarlock) that stays within a budget of drift."""
+    with plain_errors():
+        recipe = find_recipes(given["recipe"]).get(given["recipe"])
+    if recipe is None and not given["calibration"]:
+        raise click.UsageError(
+            "the search needs samples; add --calibration samples.npz, or choose a --recipe"
+        )
+    if recipe is not None and not recipe.prunes:
         if idle := [name for name in _OF_PRUNING if given[name]]:
             raise click.UsageError(
-                f"--recipe int8 prunes nothing, so leave out --{idle[0].replace('_', '-')}"
+                f"--recipe {given['recipe']} prunes nothing, so leave out --{idle[0].replace('_', '-')}"
             )
         given["mask_algo"] = "mask_1d"
     if given["output"].suffix == ".onnx" and not given["calibration"]:
@@ -136,8 +159,12 @@ def _run(
     mask_algo: str | None,
     mask_input: str | None,
     no_mask_input: bool,
+    metric: str | None,
     report: Path | None,
+    no_peers: bool,
     as_json: bool,
+    budget: float | None = None,
+    minutes: float | None = None,
     **given: Any,
 ) -> None:
     files = {name: given.pop(name) for name in ("model", "output", "calibration", "held_out")}
@@ -151,17 +178,21 @@ def _run(
     if mask_input is not None and (no_mask_input or not (files["calibration"] or files["held_out"])):
         raise click.UsageError("--mask-input needs samples, and cannot go with --no-mask-input")
     mask = not no_mask_input if mask_input is None else mask_input
-    job = Job(mask_input=mask, options=Options(algorithm=algorithm, **given), **files)
     with plain_errors():
+        limits: dict[str, Any] = {"metric": find_metric(metric), "budget": budget, "minutes": minutes}
+        options = Options(algorithm=algorithm, **given)
+        job = Job(
+            mask_input=mask, options=options, with_peers=not no_peers, **limits, **files
+        ).with_defaults()
         # Whatever could fail at the end is checked before the minutes of work.
-        format_of(job.output)
-        _require_writable([job.output, report], [job.model, job.calibration, job.held_out])
+        format_of(output := files.pop("output"))
+        _require_writable([output, report], list(files.values()))
         if report is not None:
             page.require_matplotlib()
-        with progress_on_stderr() as progress:
-            outcome = run(job, progress)
+        with progress_on_stderr(clock := Clock(job.minutes)) as progress:
+            _, outcome = run(job, clock, progress)
         if as_json:
-            click.echo(json.dumps(attrs.asdict(outcome), indent=2))
+            click.echo(json.dumps(outcome.as_json(), indent=2))
         else:
             tables.show(outcome)
         if report is not None:

@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import click
 
-from oarlock.commands import print_table
+from oarlock.commands import print_table, printable
 from oarlock_asp import mask_algorithms
 from oarlock_compress._models import INT8_REFERENCE
 
 if TYPE_CHECKING:
-    from oarlock_compress._outcome import Outcome, WeightRow
+    from oarlock_compress._outcome import Latency, Outcome, WeightRow
 
 Table = tuple[list[str], list[list[str]]]
 """Headings, as `print_table` takes them, and rows."""
+_KINDS = {
+    "choices": "a classifier's choices",
+    "tokens": "a language model's logits",
+    "embedding": "an embedding",
+    "values": "plain values",
+}
 
 
 def show(outcome: Outcome) -> None:
-    print_table(*weights(outcome))
-    print_table(*totals(outcome))
-    click.echo("\n".join(remarks(outcome)))
+    click.echo(printable(outcome.verdict) + "\n")
+    for table in (quality(outcome), latency(outcome), weights(outcome)):
+        if table[1]:
+            print_table(*table)
+    click.echo(printable("\n".join(remarks(outcome))))
 
 
 def error_heading(outcome: Outcome) -> str:
     return "output error" if outcome.calibration_samples else "weight error"
+
+
+def form_of(row: WeightRow) -> str:
+    """Its recipe, unless the zeros that it came with make it another's."""
+    if row.recipe is None or (
+        row.recipe.endswith("int8") and row.dtype == "int8" and not row.mask_algo and row.pattern
+    ):
+        return f"{row.pattern or ''} {row.dtype}".strip()
+    return row.recipe
 
 
 def weights(outcome: Outcome) -> Table:
@@ -32,13 +50,13 @@ def weights(outcome: Outcome) -> Table:
         [
             row.name,
             "x".join(map(str, row.shape)),
-            f"{row.pattern or 'dense'} {row.dtype}" if outcome.recipe else row.pattern or "dense",
+            form_of(row) if outcome.recipe else row.pattern or "dense",
             "" if row.error is None else f"{row.error:.1%}",
             row.skipped or "; ".join(filter(None, [row.kernel, row.note])),
         ]
         for row in outcome.weights
     ]
-    form = "form" if outcome.recipe else "keep"
+    form = "recipe" if outcome.recipe else "keep"
     return ["weight", "shape", form, f">{error_heading(outcome)}", "kernel, or why it was skipped"], rows
 
 
@@ -46,31 +64,38 @@ def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count:,} bytes"
 
 
-def shape_of(inputs: dict[str, list[int]]) -> str:
-    return ", ".join(dict.fromkeys("x".join(map(str, shape)) for shape in inputs.values()))
+def shapes_of(one: Latency) -> str:
+    median = ", ".join(dict.fromkeys("x".join(map(str, shape)) for shape in one.inputs.values()))
+    median = median if len(median) < 40 else f"{median.partition(', ')[0]} and more"
+    return median if one.shapes == 1 else f"{one.shapes} shapes around {median}"
 
 
-def latency_cells(before: float, after: float) -> list[str]:
-    return [f"{before * 1e3:.3f} ms", f"{after * 1e3:.3f} ms", f"{before / after:.2f}x as fast"]
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms"
 
 
-def totals(outcome: Outcome) -> Table:
-    before, after = outcome.bytes_before, outcome.bytes_after
-    rows = [["file size", _size(before), _size(after), f"{after / before:.0%} of the bytes"]]
-    for one in outcome.latency:
-        rows.append(
-            [f"latency, {shape_of(one.inputs)}", *latency_cells(one.seconds_before, one.seconds_after)]
-        )
-    for output in outcome.agreement:
-        held_out = f"on {outcome.held_out_samples} held-out samples"
-        if output.same_top_choice is not None:
-            rows.append([f"{output.output}: same top choice", "", f"{output.same_top_choice:.1%}", held_out])
-        if output.relative_error is not None:
-            rows.append([f"{output.output}: relative error", "", f"{output.relative_error:.1%}", held_out])
-        elif output.same_top_choice is None or output.sample_errors:
-            reason = "it is zero, not finite or differently sized"
-            rows.append([f"{output.output}: relative error", "", "none", reason])
-    return ["", ">before", ">after", ""], rows
+def quality(outcome: Outcome) -> Table:
+    rows = [
+        [output.output, figure.name, figure.text(figure.value), figure.interval, f"{figure.samples:,}"]
+        for output in outcome.agreement
+        for figure in output.figures
+    ]
+    return ["output", "on held-out samples", ">", "95% interval", ">samples"], rows
+
+
+def latency(outcome: Outcome) -> Table:
+    rows = [
+        [
+            shapes_of(one) if own is one.timings[0] else "",
+            own.runner,
+            *map(milliseconds, (own.mean, own.median, own.percentile_99)),
+            f"{own.calls:,}",
+            f"{one.seconds_before / own.mean:.2f}x",
+        ]
+        for one in outcome.latency
+        for own in one.timings
+    ]
+    return ["latency", "", ">mean", ">median", ">99th percentile", ">calls", ">speed"], rows
 
 
 def remarks(outcome: Outcome) -> list[str]:
@@ -86,10 +111,21 @@ def remarks(outcome: Outcome) -> list[str]:
         f"{len(changed)} of {len(outcome.weights)} weights",
         f"keep {outcome.keep} with {outcome.mask_algo}",
     )
-    done = f"Quantized {count} to int8" if outcome.recipe else f"Pruned {count} to {how}"
+    forms = ", ".join(f"{number} to {form}" for form, number in Counter(map(form_of, changed)).items())
+    done = f"Compressed {count} ({forms})" if outcome.recipe else f"Pruned {count} to {how}"
     if outcome.recipe and methods:
-        done += f" and pruned {sum(map(len, methods.values()))} to {how}"
-    lines = [f"{done}{samples}, in {outcome.seconds:.0f} s. Wrote {outcome.output}."]
+        done += f" with {outcome.mask_algo}"
+    if outcome.validation_samples:
+        samples += f" and chosen on {outcome.validation_samples} others"
+    lines = [f"{done}{samples}, in {outcome.seconds:.0f} s."]
+    if (before := outcome.bytes_before) and (after := outcome.bytes_after):
+        lines.append(
+            f"Wrote {outcome.output}: {_size(after)}, or {after / before:.0%} of the bytes of {_size(before)}."
+        )
+    lines += outcome.notes
+    if outcome.agreement:
+        kinds = ", ".join(f"{one.output} as {_KINDS[one.kind]}" for one in outcome.agreement)
+        lines.append(f"Judged {kinds}. If that is wrong, choose a --metric.")
     if len(methods) > 1:
         lines += [f"With {method}: {', '.join(names)}." for method, names in methods.items()]
     if outcome.mask_input:

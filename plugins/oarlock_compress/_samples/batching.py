@@ -11,6 +11,7 @@ import numpy as np
 
 from oarlock.extension.ops import Dim
 from oarlock.extension.programs import resolve
+from oarlock_compress._samples.augmenting import augmented
 from oarlock_compress._samples.files import are_calls
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 _LARGEST_ACTIVATION = 1 << 23  # in elements; batches are sized to stay near it
 _LARGEST_BATCH = 256
+_TRAINED_ACTIVATIONS = 1 << 27  # elements in all the results of a batch, which a backward pass may keep
+_LARGEST_TRAINED = 32
 
 
 def outputs_of(model: TranslatedLayer, batch: Arrays) -> list[NDArray[Any]]:
@@ -66,7 +69,7 @@ class Batcher:
         except (IndexError, ValueError):
             return False
         return all(
-            whole.shape == (len(order), *parts[0].shape[1:]) and _close(whole, np.concatenate(parts))
+            whole.shape == (len(order), *parts[0].shape[1:]) and is_close(whole, np.concatenate(parts))
             for whole, *parts in zip(together, *singles, strict=True)
             if len({part.shape for part in parts}) == 1 and parts[0].shape[:1] == (1,)
         )
@@ -74,24 +77,51 @@ class Batcher:
     def real_part(self, output: int, result: NDArray[Any], batch: Arrays, sample: int) -> NDArray[Any]:
         """One sample's result, without the padded positions if it has positions."""
         part: NDArray[Any] = result[sample]
-        if self.mask is None or result.shape[:2] != (real := self.mask.real(batch)).shape:
+        if self.mask is None or not self.has_positions(output, result, batch):
             return part
+        return part[self.mask.real({self.mask.name: batch[self.mask.name][sample : sample + 1]})[0]]
+
+    def has_positions(self, output: int, result: NDArray[Any], batch: Arrays) -> bool:
+        """Whether a result's second axis is the one that the mask covers, and not of that size by chance."""
+        if self.mask is None or result.shape[:2] != (len(marks := batch[self.mask.name]), marks.shape[-1]):
+            return False
         declared = self._model.output_values()[output].spec.shape[1]
-        by_chance = isinstance(declared, int) and declared != self._shapes[self.mask.name][-1]
-        return part if by_chance else part[real[sample]]
+        return not isinstance(declared, int) or declared == self._shapes[self.mask.name][-1]
+
+    def samples_in(self, batch: Arrays, labels: NDArray[Any] | None, key: str) -> list[Arrays]:
+        """Each sample's inputs, and its labels under `key`, without padding."""
+        count, real = count_of(batch), self.mask and self.mask.real(batch)
+        arrays = batch if labels is None else batch | {key: labels}
+        if labels is not None and labels.ndim > 1 and real is not None and labels.shape[1] > real.shape[1]:
+            arrays[key] = labels[:, : real.shape[1]]  # as the batch was trimmed
+
+        def part(array: NDArray[Any], at: int) -> NDArray[Any]:
+            if array.shape[:1] != (count,):
+                return array
+            return (
+                array[at, real[at]] if real is not None and array.shape[:2] == real.shape else array[at, ...]
+            )
+
+        return [{name: part(array, at) for name, array in arrays.items()} for at in range(count)]
 
     def _affordable_size(self, samples: Arrays) -> int:
+        return int(np.clip(_LARGEST_ACTIVATION // max(self._activations(samples)), 1, _LARGEST_BATCH))
+
+    def _activations(self, samples: Arrays) -> list[int]:
+        """The size of each op's result, for one sample."""
         sizes = {
             str(size.name): count if axis else 1
             for name, shape in self._shapes.items()
             for axis, (size, count) in enumerate(zip(shape, samples[name].shape, strict=True))
             if isinstance(size, Dim)
         }
-        largest = 1
+        found, computed = [1], set()
         for node in self._model.program().nodes:
-            with contextlib.suppress(KeyError, ValueError):  # a size that depends on the data
-                largest = max(largest, math.prod(resolve(node.outputs[0].spec.shape, sizes)))
-        return int(np.clip(_LARGEST_ACTIVATION // largest, 1, _LARGEST_BATCH))
+            if any(value.kind == "feed" or value in computed for value in node.inputs):
+                computed.update(node.outputs)
+                with contextlib.suppress(KeyError, ValueError):  # a size that depends on the data
+                    found.append(math.prod(resolve(node.outputs[0].spec.shape, sizes)))
+        return found
 
     def _lengths(self, samples: Arrays) -> NDArray[np.intp]:
         if self.mask is None or self.takes_calls:
@@ -123,7 +153,7 @@ class Batcher:
             for index, (one, other) in enumerate(zip(whole, short, strict=True))
             if one.ndim
         ]
-        return all(a.shape == b.shape and _close(a, b) for a, b in pairs)
+        return all(a.shape == b.shape and is_close(a, b) for a, b in pairs)
 
     def usable(self, samples: Arrays) -> Arrays:
         """Whole batches only, for a model whose batch size is fixed."""
@@ -138,9 +168,54 @@ class Batcher:
         return {name: array[: count - count % unit] for name, array in samples.items()}
 
     def batches(self, samples: Arrays) -> Iterator[Arrays]:
+        return (batch for _, batch in self.indexed(samples))
+
+    def indexed(self, samples: Arrays) -> Iterator[tuple[NDArray[np.intp], Arrays]]:
+        """Each batch, after its samples' positions."""
         order = np.argsort(self._lengths(samples), kind="stable")
         for start in range(0, len(order), self._size):
-            yield self._batch(samples, order[start : start + self._size])
+            yield (positions := order[start : start + self._size]), self._batch(samples, positions)
+
+    def shuffled(self, samples: Arrays, random: np.random.Generator, strength: float = 0) -> Iterator[Arrays]:
+        """One epoch, in batches that are small enough for a backward pass, augmented by `strength`."""
+        lengths, count = self._lengths(samples), count_of(samples)
+        order, size = np.argsort(lengths * random.uniform(0.8, 1.2, count)), self.unit
+        if self._size > self.unit:
+            size = min(
+                _TRAINED_ACTIVATIONS // sum(self._activations(self.typical(samples, 1))), _LARGEST_TRAINED
+            )
+        # Each batch has about as many positions as one of typical samples.
+        work = (
+            np.maximum(lengths[order] / np.median(lengths), 0.5) if self._size > self.unit else np.ones(count)
+        )
+        numbers = np.floor((np.cumsum(work) - work) / max(size, 1))
+        groups = np.split(order, np.flatnonzero(np.diff(numbers)) + 1)
+        for group in (groups[at] for at in random.permutation(len(groups))):
+            batch = self._batch(samples, group)
+            if strength and not self.takes_calls:
+                batch = augmented(
+                    batch,
+                    chosen(samples, random.integers(count, size=len(group))),
+                    self.mask,
+                    strength,
+                    random,
+                )
+            yield batch
+
+    def perturbed(self, samples: Arrays, strength: float) -> Arrays:
+        """Each sample a little changed, and so new to the model, even if it was trained on them."""
+        if self.takes_calls:
+            return samples
+        random = np.random.default_rng(0)
+        others = chosen(samples, random.permutation(count_of(samples)))
+        return augmented(samples, others, self.mask, strength, random)
+
+    def as_they_come(self, samples: Arrays, size: int, calls: int) -> list[Arrays]:
+        """Up to `calls` batches of random samples; of fewer than `size` if they are very large."""
+        size = max(self.unit, min(size, self._size))
+        order = np.random.default_rng(0).permutation(count_of(samples))
+        order = np.resize(order, max(min(len(order) // size, calls), 1) * size)
+        return [self._batch(samples, positions) for positions in order.reshape(-1, size)]
 
     def typical(self, samples: Arrays, count: int) -> Arrays:
         """A batch of samples of middling length; of fewer than `count` if they are very large."""
@@ -157,7 +232,7 @@ class Batcher:
         return self._trimmed(chosen(samples, positions)) if self._trims else chosen(samples, positions)
 
 
-def _close(one: NDArray[Any], other: NDArray[Any]) -> bool:
+def is_close(one: NDArray[Any], other: NDArray[Any]) -> bool:
     """Equal up to rounding, which differs from kernel to kernel."""
     tolerance = 1e-2 if one.dtype.itemsize < 4 else 1e-4
     one, other = one.astype(np.float32), other.astype(np.float32)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +16,7 @@ from oarlock_asp.samples import convert_samples
 from oarlock_compress._samples.inputs import describe_inputs
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from pathlib import Path
+    from collections.abc import Sequence
 
     from numpy.typing import NDArray
 
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
     Arrays = dict[str, NDArray[Any]]
 
+LABELS = "labels"
 _DAMAGE = (EOFError, MemoryError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 _UNNAMED = "arr_0"  # as numpy.savez calls it
 _NAMES_SHOWN = 12
@@ -34,23 +34,32 @@ _STACKING_ADVICE = (
 )
 
 
-def read_samples(path: Path, specs: Sequence[InputSpec]) -> Arrays:
+def read_samples(source: Any, specs: Sequence[InputSpec]) -> Arrays:
     """An array for each of a loaded model's inputs, in order, with the samples along the first axis.
 
-    That axis is the inputs' own first one, unless the samples are whole calls (`are_calls`).
+    That axis is the inputs' own first one, unless the samples are whole calls (`are_calls`). `source` is a
+    file, an array, or a dict of arrays.
     """
-    return _matched(path, functools.partial(_read_arrays, path), specs)
+    return read_labelled(source, specs, False)[0]
 
 
-def given_samples(given: Any, specs: Sequence[InputSpec]) -> Arrays:
-    """The same from one array, or a dict of them."""
-    named = given if isinstance(given, Mapping) else {_UNNAMED: given}
-    return _matched("calibration", lambda: {key: np.asarray(one) for key, one in named.items()}, specs)
+def name_of(source: object) -> str:
+    return str(source) if isinstance(source, Path) else "the given arrays"
 
 
-def _matched(path: Path | str, read: Callable[[], Arrays], specs: Sequence[InputSpec]) -> Arrays:
+def read_labelled(
+    source: Any, specs: Sequence[InputSpec], with_labels: bool
+) -> tuple[Arrays, NDArray[Any] | None]:
+    """The same, and the array of labels if that is wanted and there is one."""
+    path, named = name_of(source), source if isinstance(source, Mapping) else {_UNNAMED: source}
     try:
-        found = read()
+        found = (
+            _read_arrays(source)
+            if isinstance(source, Path)
+            else {key: np.asarray(one) for key, one in named.items()}
+        )
+        is_input = any(spec.name == LABELS for spec in specs)
+        labels = found.pop(LABELS, None) if with_labels and not is_input else None
         keys = _keys_for(path, found, specs)
         arrays = {
             name: convert_samples(found[key], spec.dtype, f"{key!r} in {path}")
@@ -64,10 +73,24 @@ def _matched(path: Path | str, read: Callable[[], Arrays], specs: Sequence[Input
         )
         raise
     if extra := [key for key in found if key not in keys.values()]:
+        hint = f". Only a metric such as accuracy reads {LABELS!r}" if LABELS in extra or with_labels else ""
         warnings.warn(
-            f"{_listed(extra)} in {path} are left out; the inputs are {list(keys.values())}", stacklevel=3
+            f"{_listed(extra)} in {path} are left out; the inputs are {list(keys.values())}{hint}",
+            stacklevel=3,
         )
-    return arrays
+    if labels is not None:
+        _check_labels(path, labels, len(next(iter(arrays.values()))))
+    return arrays, labels
+
+
+def _check_labels(path: str, labels: NDArray[Any], count: int) -> None:
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
+        raise ValueError(f"the {LABELS!r} in {path} must be finite numbers, such as each class's index")
+    if not labels.ndim or count not in (len(labels), 2 * len(labels)):
+        raise ValueError(
+            f"the {LABELS!r} in {path} have the shape {list(labels.shape)}, but there are {count} samples; give "
+            "one for each sample, or for each pair of consecutive ones"
+        )
 
 
 def are_calls(samples: Arrays, specs: Sequence[InputSpec]) -> bool:
@@ -101,7 +124,7 @@ def _read_array(file: Any) -> NDArray[Any]:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _keys_for(path: Path | str, found: Arrays, specs: Sequence[InputSpec]) -> dict[str, str]:
+def _keys_for(path: str, found: Arrays, specs: Sequence[InputSpec]) -> dict[str, str]:
     """The array for each input: that of its name or, for a single input, the only one that it could be."""
     names = [str(spec.name) for spec in specs]
     if names and found.keys() >= set(names):
@@ -131,7 +154,7 @@ def _fits(shape: Sequence[int], declared: Sequence[Any], sizes: dict[object, int
     )
 
 
-def _shaped(path: Path | str, arrays: Arrays, specs: Sequence[InputSpec]) -> Arrays:
+def _shaped(path: str, arrays: Arrays, specs: Sequence[InputSpec]) -> Arrays:
     for (name, array), spec in zip(arrays.items(), specs, strict=True):
         # Batches of one that were stacked, as a loop over a tokenizer's results gives them.
         if len(spec.shape) > 1 and array.ndim == len(spec.shape) + 1 and array.shape[1] == 1:

@@ -20,10 +20,12 @@ _KINDS = {
     "oarlock_fleets": "fleet",
     "oarlock_kernels": "kernel",
     "oarlock_mask_algorithms": "mask algorithm",
+    "oarlock_metrics": "metric",
     "oarlock_model_formats": "model format",
     "oarlock_namespaces": "namespace",
     "oarlock_ops": "op",
     "oarlock_parameter_state": "checkpoint prefix",
+    "oarlock_recipes": "recipe",
     "oarlock_startup_strategies": "startup strategy",
 }
 

@@ -1,0 +1,100 @@
+"""What each recipe of each layer adds to the smooth measure, from one backward pass for all of them.
+
+A layer's result changes by d, and a random probe of the outputs has the gradient g there. The mean of
+(g·d)² / 2 is the Gauss-Newton estimate of the divergence that this change alone would cause.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import oarlock
+from oarlock import static
+from oarlock_compress._quality import smooth
+from oarlock_compress._samples.batching import count_of
+from oarlock_compress._search.replay import Replay, constant
+from oarlock_quant.quantizing import float_product
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from numpy.typing import NDArray
+
+    from oarlock import Tensor
+    from oarlock_compress._quality.judge import Judge
+    from oarlock_compress._samples.batching import Arrays
+    from oarlock_quant.quantizing import Fit, Layers, Matrix, Site
+
+# Rows are added up in so many runs a batch. Errors that neighbours share then count, and there are many draws.
+_DRAWS = 16
+
+
+def measure_harm(
+    layers: Layers, fits: Mapping[Matrix, Mapping[str, Fit]], judge: Judge, batches: Iterable[Arrays]
+) -> dict[Matrix, dict[str, float]]:
+    """Where no gradient tells, it is the square of the layer's own relative error."""
+    harm = {
+        matrix: {name: (fit.error or 0) ** 2 for name, fit in own.items()} for matrix, own in fits.items()
+    }
+    program, effects = _recorded(layers, fits, judge)
+    if not effects:
+        return harm
+    executor, names = static.Executor(), [str(spec.name) for spec in layers.model.input_spec]
+    run, state = executor.prepare(program, names, list(effects.values())), oarlock.get_rng_state()
+    totals: dict[tuple[Matrix, str], float] = defaultdict(float)
+    count = 0
+    try:
+        oarlock.seed(0)
+        for batch in batches:
+            count += count_of(batch)
+            for (site, name), rows in zip(effects, run(batch), strict=True):
+                draws = [part.sum(dtype=np.float64) for part in np.array_split(rows.ravel(), _DRAWS)]
+                totals[site.matrix, name] += count_of(batch) * float(np.square(draws).sum()) / 2
+    finally:
+        oarlock.set_rng_state(state)
+        executor.close()
+    for (matrix, name), total in totals.items():
+        harm[matrix][name] = total / count if np.isfinite(total) else harm[matrix][name]
+    return harm
+
+
+def _recorded(
+    layers: Layers, fits: Mapping[Matrix, Mapping[str, Fit]], judge: Judge
+) -> tuple[static.Program, dict[tuple[Site, str], Tensor]]:
+    """g·d for each row of each site's result, in each recipe."""
+    values = layers.model.output_values()
+    outputs = {values[one.index]: one for one in judge.smooth_outputs}
+    replay = Replay(layers.model, [site for site in layers.sites if site.matrix in fits], outputs)
+    weight = functools.cache(lambda matrix: constant(layers.values(matrix)))
+    seen: dict[Site, tuple[Tensor, Tensor, Tensor]] = {}
+    variables: dict[int, tuple[NDArray[Any], Tensor]] = {}
+
+    def variable(role: str, array: NDArray[Any]) -> Tensor:
+        return variables.setdefault(id(array), (array, constant(array)))[1]
+
+    def product(site: Site, x: Tensor) -> Tensor:
+        bias = constant(site.epilogue.bias.astype(np.float32))
+        result = float_product(site, x, weight(site.matrix), bias)
+        if result.stop_gradient:
+            result.stop_gradient = False
+        seen[site] = x, bias, result
+        return result
+
+    effects = {}
+    with replay.recording():
+        replay.run(product)
+        real = replay.real(judge.batcher.mask)
+        probes = [smooth.probe(outputs[value], replay.read(value), real) for value in replay.outputs]
+        if not (probes := [one for one in probes if not one.stop_gradient]):
+            return replay.program, {}
+        gradients = static.gradients(oarlock.add_n(probes), [result for _, _, result in seen.values()])
+        with oarlock.no_grad():
+            for (site, (x, bias, result)), gradient in zip(seen.items(), gradients, strict=True):
+                for name, fit in fits[site.matrix].items() if gradient is not None else ():
+                    change = fit.form.record(x, bias, variable, **site.geometry) - result
+                    effects[site, name] = (gradient * change).sum(1 if site.geometry else -1)
+    return replay.program, effects

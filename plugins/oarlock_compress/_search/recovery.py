@@ -1,0 +1,64 @@
+"""Recovery for a given time, of which the result is kept only if it is better."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from oarlock_compress._samples.batching import count_of
+from oarlock_compress._search.trainer import Trainer
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from oarlock_compress._search.bench import Bench
+    from oarlock_quant.quantizing import Fit, Matrix
+
+_MOST_EPOCHS, _FEWEST_STEPS = 60, 3000  # past both, more training gains next to nothing
+_AUGMENTATION = 0.3
+_REPORTS = 20
+
+
+def recovered(bench: Bench, fits: Mapping[Matrix, Fit], seconds: float) -> dict[Matrix, Fit] | None:
+    """`fits` after about `seconds` of training, or `None` with a note on why they are best left."""
+    deadline, pruned = bench.clock.elapsed + seconds, bench.choices.pruned(fits)
+    if not pruned:
+        return None
+    if seconds <= 0:
+        return bench.note("There was no time for recovery; allow more minutes.")
+    before = bench.validate(fits).smooth
+    bench.progress("recovering", 0, 100)
+    trainer = Trainer(bench.choices.layers, fits, pruned, bench.judge)
+    if not trainer.can_train:
+        return bench.note("There was no recovery, since no gradient reaches the pruned layers.")
+    seen = _train(bench, trainer, deadline)
+    trained = {**fits, **trainer.results(bench.choices.recipes)}
+    if not (after := bench.validate(trained).smooth) < before:
+        return bench.note(
+            f"Recovery on {seen:,} samples did no better on the validation ones, and was dropped."
+        )
+    bench.note(
+        f"Recovery on {seen:,} samples cut the divergence on the validation ones by {1 - after / before:.0%}."
+    )
+    return trained
+
+
+def _train(bench: Bench, trainer: Trainer, deadline: float) -> int:
+    """How many samples it saw, counting repeats."""
+    clock, samples, random = bench.clock, bench.calibration.arrays, np.random.default_rng(0)
+    epochs = (bench.judge.batcher.shuffled(samples, random, _AUGMENTATION) for _ in itertools.count())
+    seen, done, start = 0, 0.0, math.nan
+    for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
+        is_finite = trainer.step(batch, done)
+        seen, start = seen + count_of(batch), clock.elapsed if step == 1 else start  # the first one compiles
+        by_time = (clock.elapsed - start) / (deadline - start) if deadline > start else 1
+        by_work = min(seen / (_MOST_EPOCHS * count_of(samples)), step / _FEWEST_STEPS)
+        previous, done = done, max(by_time, by_work)
+        if done >= 1 or not is_finite:
+            break
+        if int(done * _REPORTS) > int(previous * _REPORTS):
+            bench.progress("recovering", int(100 * done), 100)
+    return seen

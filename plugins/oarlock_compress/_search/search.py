@@ -1,0 +1,264 @@
+"""The search for the fastest model within a budget.
+
+It chooses on the validation samples. The held-out ones only ever answer yes or no.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from oarlock_compress import _timing
+from oarlock_compress._options import SLACK
+from oarlock_compress._outcome import Point
+from oarlock_compress._recipes import INT8, Calibration
+from oarlock_compress._search.forecast import Forecast, is_confirmed, samples_to_confirm
+from oarlock_compress._search.harm import measure_harm
+from oarlock_compress._search.ladder import Ladder
+from oarlock_compress._search.layer_times import measure_times
+from oarlock_compress._search.recovery import recovered
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping, Sequence
+
+    from numpy.typing import NDArray
+
+    from oarlock_compress._outcome import Figure
+    from oarlock_compress._samples.batching import Arrays
+    from oarlock_compress._samples.sets import SampleSet
+    from oarlock_compress._search.bench import Bench
+    from oarlock_quant.quantizing import Fit, Matrix
+
+    Fits = dict[Matrix, Fit]
+    Alternatives = Mapping[Matrix, Mapping[str, Fit]]
+
+_DRAFTING, _PROBING, _FITTING = 0.14, 0.025, 0.2  # shares of the whole time
+_PROBED_BATCHES = 3, 48  # at least, and at most
+_FITTING_GAIN, _RECOVERY_GAIN = 2.5, 1.6  # by how much each may be hoped to cut the smooth measure
+_LOOKS, _ATTEMPTS, _RETREAT = 3, 3, 0.7
+NOVELTY = 0.15  # how far samples are perturbed, to be like new ones
+_SAME_TIME = 0.01
+_FASTER = 1.03  # less may be noise
+
+
+@attrs.define
+class _Family:
+    """The models that one set of fits makes. `smooth` has the rungs that were measured."""
+
+    ladder: Ladder[Matrix]
+    fits: Alternatives
+    is_recovered: bool = False
+    smooth: dict[int, float] = attrs.field(factory=dict)
+
+    def at(self, rung: int) -> Fits:
+        return {matrix: self.fits[matrix][name] for matrix, name in self.ladder.recipes(rung).items()}
+
+    def expected(self) -> NDArray[np.float64]:
+        """Every rung's smooth measure: its harm, corrected as at the nearest measured rungs."""
+        harms = np.array(self.ladder.harms)
+        rungs = sorted(rung for rung, one in self.smooth.items() if 0 < one < math.inf)
+        errors = np.log([self.smooth[rung] / harms[rung] for rung in rungs])
+        expected = harms * np.exp(np.interp(np.log(harms), np.log(harms[rungs]), errors) if rungs else 0)
+        expected[
+            min((rung for rung, one in self.smooth.items() if one == math.inf), default=len(harms)) :
+        ] = 1e30
+        return expected
+
+
+class Search:
+    """
+    Attributes:
+        best: The fastest model that is confirmed so far.
+        tried: Every model that was measured on the validation samples.
+    """
+
+    def __init__(
+        self, bench: Bench, held_out: SampleSet, workload: Sequence[Sequence[Arrays]], budget: float
+    ) -> None:
+        self._bench, self._held_out, self._workload, self._budget = bench, held_out, workload, budget
+        self._forecast = Forecast(budget, getattr(bench.judge.gauges[0].metric, "power", None), len(held_out))
+        self.best: Fits | None = None
+        self.tried: list[Point] = []
+        self._best_time = math.inf
+        self._refused: list[Figure] = []
+        self._confirming_seconds = 0.0
+        self._was_slower = False
+
+    def run(self) -> None:
+        bench, choices, total = self._bench, self._bench.choices, self._bench.clock.total
+        if len(self._held_out) * bench.sample_seconds < 0.05 * total and bench.judge.keeps(self._held_out):
+            # Something to write, should the job be cut short.
+            plain = choices.fit(choices.allowed([INT8]), Calibration(), lambda *_: None, is_draft=True)
+            self._confirm({matrix: own[INT8] for matrix, own in plain.items()}, 1)
+            del plain
+        drafts = bench.fit("drafting", choices.allowed(choices.recipes), _DRAFTING * total, is_draft=True)
+        if bench.clock.free < 6 * self._confirming_seconds:
+            self._confirm({matrix: own[INT8] for matrix, own in drafts.items() if INT8 in own}, 0.99)
+            bench.note("There was no time to search; allow more minutes.")
+            return
+        bench.progress("timing layers", 0, 1)
+        self._times, self._whole = measure_times(choices.layers, drafts, self._workload)
+        bench.progress("probing layers", 0, 1)
+        self._harms = measure_harm(choices.layers, drafts, bench.judge, self._probed())
+        family = self._family(drafts)
+        self._was_slower |= not family.ladder.top
+        if self.best is not None:
+            self._best_time = self._time_of(self.best) * (
+                1 + 2 * _SAME_TIME
+            )  # a calibrated one may replace it
+        if family.ladder.top:
+            self._settle(family)
+            self._improve(family)
+
+    def _probed(self) -> Iterator[Arrays]:
+        bench, (fewest, most) = self._bench, _PROBED_BATCHES
+        random, deadline = np.random.default_rng(0), math.inf
+        epochs = (
+            bench.judge.batcher.shuffled(bench.calibration.arrays, random, NOVELTY) for _ in range(most)
+        )
+        for count, batch in enumerate(itertools.islice(itertools.chain.from_iterable(epochs), most), 1):
+            yield batch
+            deadline = min(deadline, bench.clock.elapsed + _PROBING * bench.clock.total)
+            if bench.clock.free < 0 or (count >= fewest and bench.clock.elapsed > deadline):
+                return
+
+    def _family(self, fits: Alternatives, is_recovered: bool = False) -> _Family:
+        harms = {matrix: {name: self._harms[matrix][name] for name in own} for matrix, own in fits.items()}
+        return _Family(Ladder(self._times, harms, self._whole), fits, is_recovered)
+
+    def _time_of(self, fits: Fits) -> float:
+        savings = (max(self._times[one].values()) - self._times[one][fit.recipe] for one, fit in fits.items())
+        return 1 - sum(savings) / self._whole
+
+    def _improve(self, drafted: _Family) -> None:
+        """Prune more than the budget allows so far, fit that with care, recover it, and undo what is too much."""
+        bench, choices = self._bench, self._bench.choices
+        hoped = drafted.at(self._highest(drafted, self._forecast.aim(), _FITTING_GAIN * _RECOVERY_GAIN))
+        if not (pruned := choices.pruned(hoped)):
+            return
+        if (
+            seconds := min(_FITTING * bench.clock.total, (bench.clock.free - self._settling_seconds()) / 2)
+        ) <= 0:
+            bench.note("There was no time to refit or recover the pruned layers; allow more minutes.")
+            return
+        plain = {
+            matrix: {name: fit for name, fit in own.items() if not choices.recipes[name].prunes}
+            for matrix, own in drafted.fits.items()
+        }
+        drafted.fits = {}
+
+        def family_of(fits: Fits, is_recovered: bool) -> _Family:
+            own = {matrix: {fits[matrix].recipe: fits[matrix]} for matrix in choices.pruned(fits)}
+            return self._family(
+                {matrix: one | own.get(matrix, {}) for matrix, one in plain.items()}, is_recovered
+            )
+
+        wanted = {
+            one: {hoped[one].recipe: choices.recipes[hoped[one].recipe]}
+            for one in choices.layers.matrices
+            if one in pruned
+        }
+        for matrix, own in bench.fit("pruning", wanted, seconds).items():
+            hoped[matrix] = own.get(hoped[matrix].recipe, hoped[matrix])
+        self._settle(fitted := family_of(hoped, False))
+        hoped = fitted.at(self._highest(fitted, self._forecast.aim(), _RECOVERY_GAIN))
+        if trained := recovered(
+            bench, hoped, bench.clock.free - self._settling_seconds() - bench.validating_seconds
+        ):
+            self._settle(family_of(trained, True))
+
+    def _settling_seconds(self) -> float:
+        return (
+            _LOOKS * self._bench.validating_seconds + 2 * self._confirming_seconds + _LOOKS * _timing.SECONDS
+        )
+
+    def _highest(self, family: _Family, aim: float, gain: float = 1) -> int:
+        """The last rung that is expected to be within `aim`, once its smooth measure is cut by `gain`."""
+        is_over = self._forecast.drift(family.expected() / gain) > aim
+        return max(int(is_over.argmax()) - 1, 0) if is_over.any() else family.ladder.top
+
+    def _settle(self, family: _Family) -> None:
+        """Find the fastest rung that should be within the budget, and retreat from it until one is confirmed."""
+        bench, times, rung = self._bench, family.ladder.times, family.ladder.top
+        for look in range(_LOOKS):
+            if not rung or any(abs(times[rung] / times[one] - 1) < _SAME_TIME for one in family.smooth):
+                break
+            if bench.clock.free < bench.validating_seconds + self._confirming_seconds and family.smooth:
+                break
+            bench.progress("searching", look, _LOOKS)
+            self._forecast.add(measured := bench.validate(family.at(rung)))
+            family.smooth[rung] = measured.smooth
+            self.tried.append(Point(1 / times[rung], measured.worst, family.is_recovered))
+            rung = self._highest(family, self._forecast.aim())
+        aim = self._forecast.aim()
+        for _ in range(_ATTEMPTS):
+            rung = self._highest(family, aim)
+            if not rung or times[rung] > self._best_time * (1 + 1e-6):
+                return
+            if self.best is not None and bench.clock.free < self._confirming_seconds:
+                return
+            if self._confirm(family.at(rung), times[rung]):
+                return
+            aim = _RETREAT * min(aim, float(self._forecast.drift(family.expected())[rung]))
+
+    def _confirm(self, fits: Fits, time: float) -> bool:
+        bench, start = self._bench, self._bench.clock.elapsed
+        bench.progress("confirming", 0, 1)
+        model = bench.built(fits).model
+        measured = bench.judge.measure(model, self._held_out)
+        if not (passes := is_confirmed(measured, self._budget)):
+            self._refused.append(attrs.evolve(measured.drift, value=measured.worst))
+        elif not (passes := _timing.speedup(bench.choices.layers.model, model, self._workload) > _FASTER):
+            self._was_slower = True
+        else:
+            self.best, self._best_time = fits, time
+        self._confirming_seconds = bench.clock.elapsed - start
+        return passes
+
+    def advice(self) -> list[str]:
+        """What more samples, or a wider budget, would buy."""
+        lines, count, best = [], len(self._held_out), min(self._best_time, 1)
+        faster = sorted((one for one in self.tried if one.speedup * best > 1.05), key=lambda one: one.drift)
+        if faster and (ample := self._forecast.ample_samples()):
+            lines.append(
+                f"{count:,} held-out samples can confirm only a part of the budget; about {ample - count:,} more "
+                "would let nearly all of it be used."
+            )
+        faster = [one for one in faster if self._budget < one.drift < math.inf]
+        offers = [
+            f"{one.speedup * best:.2f}× {'this' if self.best else 'the original'} speed at about {1.2 * one.drift:.2g}"
+            for one in faster
+            if not any(other.drift < one.drift and other.speedup * 1.05 > one.speedup for other in faster)
+        ]
+        if offers:
+            lines.append(f"A wider budget would buy {', or '.join(dict.fromkeys([offers[0], offers[-1]]))}.")
+        return lines
+
+    def failure(self) -> ValueError:
+        """Why there is no `best`."""
+        budget, lines = self._budget, []
+        if self._refused:
+            drift = min(self._refused, key=lambda one: one.high or 0)
+            lines.append(
+                f"no faster model could be confirmed within the budget of {budget:g}. For the closest, the "
+                f"{drift.name} is {drift}, and the interval must end within {SLACK} times the budget."
+            )
+            if needed := samples_to_confirm(drift, budget):
+                lines.append(f"About {needed - drift.samples:,} more held-out samples would confirm it.")
+            lines.append(
+                f"A budget of {1.05 * max(drift.value, (drift.high or 0) / SLACK):.2g} would admit it."
+            )
+        elif self._was_slower:
+            lines.append(
+                "no compressed form is faster than the original here, whatever the budget. Small layers gain "
+                "nothing from int8, and its kernels need the `native` extra. A recipe compresses it regardless."
+            )
+        else:
+            lines.append(f"no faster model was found within the budget of {budget:g}.")
+        return ValueError(
+            " ".join(["nothing was written, since", *lines, *self.advice(), *self._bench.notes])
+        )

@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-clicks
+.PHONY: demo test lint docs test-slow test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -52,6 +52,11 @@ bench-pretrained: $(VENV)/has-pretrained
 	$(BIN)/python benchmarks/pretrained.py resnet18
 	for model in distilbert minilm resnet50 vit smollm2; do \
 		$(BIN)/python benchmarks/accuracy.py $$model --data $(DATA) || exit; \
+	done
+
+bench-budgets: $(VENV)/has-pretrained
+	for case in distilbert distilbert-wide minilm minilm-spearman resnet50 squad smollm2 distilgpt2; do \
+		$(BIN)/python benchmarks/budgets.py $$case --data $(DATA) || exit; \
 	done
 
 bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi

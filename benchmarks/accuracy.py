@@ -47,7 +47,9 @@ def main():
     for recipe in options.recipes:
         target, cost = options.work / f"{stem}-{recipe.replace(':', 'of')}-calibrated.oarlock", ""
         if not (options.reuse and target.exists()):
-            cost = "; compressed in {:.0f} s and {:.1f} GB".format(*compress(source, target, recipe, *flags))
+            cost = "; compressed in {:.0f} s and {:.1f} GB".format(
+                *compress(source, target, "--recipe", recipe, *flags)
+            )
         score = task.score(task.answers(oarlock_runtime(target)), dense)
         sizes = f"{target.stat().st_size / 1e6:.1f} of {source.stat().st_size / 1e6:.0f} MB"
         print(f"{options.model}, {recipe}: {score}; {sizes}{cost}", flush=True)

@@ -72,6 +72,9 @@ MODELS = {
         f"Medians of at most {_DECODING_ROUNDS} rounds.",
     ),
 }
+READER = _Model(
+    "DistilBERT for SQuAD", dict.fromkeys(((1, 128), (1, 384), (8, 192)), "{0}×{1} tokens"), _DYNAMIC, ""
+)
 
 
 def _on_numpy(setup: Callable[..., Work], *case: object) -> Work:
@@ -87,27 +90,27 @@ def _last_sample(path: Path, *shape: int) -> Work:
     return partial(models.loaded(path), **{name: each[-1:] for name, each in models.made_up(shape).items()})
 
 
-def _peers(model: _Model, source: Path) -> dict[str, Entrant]:
+def peers(model: _Model, source: Path) -> dict[str, Entrant]:
     """A peer's set-ups are named `peer: set-up`."""
     decodes = model.rows is _DECODED
     onnxruntime = (decoders if decodes else models).in_onnxruntime
-    peers = {FLOAT32: Entrant(partial(onnxruntime, source), needs="onnxruntime")}
+    found = {FLOAT32: Entrant(partial(onnxruntime, source), needs="onnxruntime")}
     for kind in model.onnxruntime:
         path = models.peer_file(source, f"onnxruntime-{kind}")
-        peers[f"{ONNXRUNTIME}: {kind}"] = _loosely(partial(onnxruntime, path), "onnxruntime")
+        found[f"{ONNXRUNTIME}: {kind}"] = _loosely(partial(onnxruntime, path), "onnxruntime")
     if available("nncf", "OpenVINO"):
         entrant = partial(_loosely, needs="openvino")
         path = models.peer_file(source, "openvino-weights" if decodes else "openvino-static")
         if decodes:
-            peers[DEFAULT] = entrant(
+            found[DEFAULT] = entrant(
                 partial(decoders.in_openvino, models.peer_file(source, "openvino-stateful"))
             )
-            peers[OPENVINO] = entrant(partial(decoders.in_openvino, path))
+            found[OPENVINO] = entrant(partial(decoders.in_openvino, path))
         else:
-            peers[DEFAULT] = entrant(partial(in_openvino_reshaped, source))
-            peers[f"{OPENVINO}: any shape"] = entrant(partial(in_openvino, path))
-            peers[f"{OPENVINO}: one shape"] = entrant(partial(in_openvino_reshaped, path))
-    return peers
+            found[DEFAULT] = entrant(partial(in_openvino_reshaped, source))
+            found[f"{OPENVINO}: any shape"] = entrant(partial(in_openvino, path))
+            found[f"{OPENVINO}: one shape"] = entrant(partial(in_openvino_reshaped, path))
+    return found
 
 
 def _own(model: _Model, source: Path, recipe: str) -> dict[str, Entrant]:
@@ -134,7 +137,7 @@ def fastest_setups(seconds: Mapping[str, float]) -> dict[str, float]:
 def _table(name: str, source: Path, recipes: list[str], peaks: Peaks, rounds: int) -> Table:
     model = MODELS[name]
     table = Table(model.title, model.note, averaged=len(model.rows) > 1, group=_GROUP)
-    entrants = _peers(model, source)
+    entrants = peers(model, source)
     for recipe in recipes:
         entrants |= _own(model, source, recipe)
     with Contest(entrants) as contest:

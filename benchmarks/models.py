@@ -69,7 +69,7 @@ def exported(name: str, work: Path) -> Path:
 def pruned_by_magnitude(source: Path) -> Path:
     """Enough for timing, which does not depend on which weights are kept."""
     target = source.with_name(f"{source.stem}-mask_1d.oarlock")
-    return _made(target, lambda path: prune(source, path, "--mask-algo", "mask_1d"), source)
+    return _made(target, lambda path: prune(source, path, "--mask-algo", "mask_1d", "--no-peers"), source)
 
 
 def with_zeros(sparse: Path) -> Path:
@@ -79,16 +79,18 @@ def with_zeros(sparse: Path) -> Path:
     return _made(sparse.with_suffix(".onnx"), lambda path: oarlock.onnx.export(load(sparse), path), sparse)
 
 
-def compress(source: Path, target: Path, recipe: str, *options: str | Path) -> tuple[float, float]:
+def compress(source: Path, target: Path, *options: str | Path) -> tuple[float, float]:
     """Run `oarlock compress`, and return its seconds and its peak memory in GB."""
-    arguments = ["compress", source, "-o", target, "--recipe", recipe, *options]
+    arguments = ["compress", source, "-o", target, *options]
     return _python("-m", "oarlock", *arguments, log=target.with_suffix(".log"))
 
 
 def compressed(source: Path, recipe: str, *options: str | Path) -> Path:
     """By default without calibration, which changes no time."""
     target = source.with_name(f"{source.stem}-{recipe.replace(':', 'of')}.oarlock")
-    return _made(target, lambda path: compress(source, path, recipe, *options), source)
+    return _made(
+        target, lambda path: compress(source, path, "--recipe", recipe, "--no-peers", *options), source
+    )
 
 
 def peer_file(source: Path, kind: str) -> Path:

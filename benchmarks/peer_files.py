@@ -20,6 +20,7 @@ _SAMPLES = 8
 # For onnxruntime's fusions: the family, the heads and the width.
 _ARCHITECTURES = {
     "distilbert": ("bert", 12, 768),
+    "squad": ("bert", 12, 768),
     "minilm": ("bert", 12, 384),
     "vit": ("vit", 12, 768),
     "smollm2": ("gpt2", 9, 576),
@@ -60,7 +61,7 @@ def _fused(source: Path, folder: str) -> Path:
         from torch_exports import export, from_hub
 
         model, inputs = from_hub(source.stem)
-        model.set_attn_implementation("eager")
+        getattr(model, "model", model).set_attn_implementation("eager")
         export(model, inputs, source := Path(folder, "eager.onnx"))
     model = optimize_model(str(source), *architecture)
     print(model.get_fused_operator_statistics())

@@ -21,7 +21,7 @@ def tokenizer(name):
     return AutoTokenizer.from_pretrained(HUB_NAMES[name])
 
 
-def _padded(encode, texts):
+def padded(encode, texts):
     encoded = encode(list(texts), padding=True)
     return inputs_of(encoded["input_ids"], encoded["attention_mask"])
 
@@ -48,10 +48,10 @@ class Sentiment(Task):
         )
         texts = [text for text, _ in train]
         self.calibration, self.held_out = (
-            _padded(encode, texts[:512][:limit]),
-            _padded(encode, texts[512:576]),
+            padded(encode, texts[:512][:limit]),
+            padded(encode, texts[512:576]),
         )
-        self.tests = [_padded(encode, [text]) for text, _ in dev[:limit]]
+        self.tests = [padded(encode, [text]) for text, _ in dev[:limit]]
         self.labels = np.array([int(label) for _, label in dev[:limit]])
 
     def score(self, answers, dense):
@@ -72,10 +72,10 @@ class Similarity(Task):
         texts = np.random.default_rng(0).permutation(
             sorted({text for row in train for text in row[:2]} - scored)
         )
-        self.calibration = _padded(encode, texts[:512][:limit].tolist())
-        self.held_out = _padded(encode, texts[512:576].tolist())
+        self.calibration = padded(encode, texts[:512][:limit].tolist())
+        self.held_out = padded(encode, texts[512:576].tolist())
         texts = [text for row in dev[:limit] for text in row[:2]]
-        self.tests = [_padded(encode, texts[start : start + 16]) for start in range(0, len(texts), 16)]
+        self.tests = [padded(encode, texts[start : start + 16]) for start in range(0, len(texts), 16)]
         self.labels = [float(row[2]) for row in dev[:limit]]
 
     def answer(self, states, test):
@@ -108,6 +108,7 @@ class Perplexity(Task):
             return feed
 
         self.calibration, self.held_out = rows(train, 0, min(limit or 32, 32)), rows(train, 32, 2)
+        self.everything = rows(train, 0, len(train) // 512)
         self.tests = [rows(test, row, 1) for row in range(16)[:limit]]
 
     def answer(self, logits, test):

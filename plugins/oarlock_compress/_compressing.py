@@ -77,7 +77,7 @@ def wanted_samples(job: Job, judge: Judge, samples: Samples, each: float, clock:
         return None
     kinds, budget, needed = {one.output.kind for one in judge.gauges}, job.budget or DROP_IN_BUDGET, 0
     if job.needs_labels:
-        ample = needed = _AMPLE_LABELLED
+        ample, needed = _AMPLE_LABELLED, math.ceil(100 * _CHANGES[0] / budget)
     elif "choices" in kinds:
         needed, ample = (math.ceil(count / budget) for count in _CHANGES)
     else:

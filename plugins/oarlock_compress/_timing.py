@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 SECONDS = 1.0  # for each runner and batch size
 BATCHES = (1, 8)
-_ROUNDS, _MOST_CALLS = 5, 128
+_ROUNDS = 5
+_CALLS = 1, 128  # different ones for each batch size: at least, and at most
 
 
 def call_times(
@@ -61,10 +62,10 @@ def workload(model: TranslatedLayer, batcher: Batcher, samples: Arrays) -> list[
     """Calls in the samples' own mix of shapes, at each batch size: as many as the model answers in a moment."""
     groups: dict[int, list[Arrays]] = {}
     for size in BATCHES:
-        calls = batcher.as_they_come(samples, size, _MOST_CALLS)
+        calls = batcher.as_they_come(samples, size, _CALLS[1])
         if (count := max(len(one) if one.ndim else 1 for one in calls[0].values())) not in groups:
             first = min(call_times([model.plan()], calls[:1], 0)[0])
-            groups[count] = calls[: max(int(SECONDS / 2 / first), 1)]
+            groups[count] = calls[: max(int(SECONDS / 2 / first), _CALLS[0])]
     return list(groups.values())
 
 

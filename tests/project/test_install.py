@@ -75,7 +75,7 @@ def test_from_a_wheel_first_plain_and_then_with_more(run, wheel):
     run("mypy", "--strict", "hello/oarlock_hello", *scripts)
 
     run("pip", "install", f"{wheel}[demo]")
-    assert "native sparse 2:4" in run("oarlock", "demo")
+    assert "Within the budget" in run("oarlock", "demo")
 
 
 def test_the_example_plugins_side_by_side(run, wheel, tmp_path):
@@ -94,4 +94,4 @@ def test_the_example_plugins_side_by_side(run, wheel, tmp_path):
 def test_from_a_git_url(run):
     url = ROOT.as_uri().replace("file://", "file://localhost")  # older pips want a host
     run("pip", "install", f"oarlock[demo] @ git+{url}")
-    assert "native sparse 2:4" in run("oarlock", "demo")
+    assert "Within the budget" in run("oarlock", "demo")

@@ -67,7 +67,8 @@ class FunctionMetric:
                 swapped = rows.copy()
                 swapped[one, 1] = rows[other, 1]
                 steps.append(float(f"{abs(self.drift(swapped) - drift):.4g}"))
-        return max(steps, default=0) if len(set(steps)) <= len(steps) // 4 else 0
+        is_count = len(set(steps)) <= max(len(steps) // 4, 1)
+        return (max(steps, default=0) or 1 / len(rows)) if is_count else 0
 
 
 def _stacked(arrays: NDArray[Any]) -> Any:

@@ -23,6 +23,7 @@ KINDS = ("choices", "tokens", "embedding", "values")
 _SCORES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|vector|encod", re.IGNORECASE)
 _MOVES = ("cast", "copy", "reshape", "transpose", "slice", "split", "gather", "broadcast_to", "where")
+_PRODUCTS = ("matmul", "linear", "conv2d")
 _NARROWEST_EMBEDDING = 8
 _CONFIDENT = 1.0  # the median lead of the top score, in nats
 
@@ -47,6 +48,10 @@ def find_outputs(model: TranslatedLayer, batcher: Batcher, samples: Arrays) -> l
     batch = batcher.typical(samples, 32)
     makers = {value: node for node in model.program().nodes for value in node.outputs}
     mask = batcher.mask and model.program().var(batcher.mask.name).spec.shape[-1]
+    fitted: set[Value] = set()  # what depends on a product's result, unlike a mask or a constant
+    for value, node in makers.items():
+        if node.op.name in _PRODUCTS or not fitted.isdisjoint(node.inputs):
+            fitted.add(value)
     _, _, totals = cache_sizes(model)
     found = []
     for index, (value, result) in enumerate(
@@ -61,7 +66,7 @@ def find_outputs(model: TranslatedLayer, batcher: Batcher, samples: Arrays) -> l
         if _predicts_tokens(model, index, batch, result):
             kind = "tokens"
         else:
-            kind = _kind(name, _last_op(value, makers), result, has_positions, is_probability)
+            kind = _kind(name, _last_op(value, makers, fitted), result, has_positions, is_probability)
         found.append(Output(index, name, kind, has_positions, is_probability))
     return found
 
@@ -81,36 +86,28 @@ def _kind(name: str, last_op: str, result: NDArray[Any], has_positions: bool, is
     return "choices" if last_op == "product" and is_scored else "values"
 
 
-def _last_op(value: Value, makers: dict[Value, Node]) -> str:
+def _last_op(value: Value, makers: dict[Value, Node], fitted: set[Value]) -> str:
     """What made a value, looking through moves, constant terms and factors, and pooling over positions."""
-
-    def computed(one: Value) -> bool:
-        return one.kind == "feed" or (one in makers and any(map(computed, makers[one].inputs[:1])))
 
     while (node := makers.get(value)) is not None:
         name = node.op.name
-        if name in ("matmul", "linear", "conv2d"):
+        if name in _PRODUCTS:
             return "product"
         if name == "layer_norm" or (name in ("divide", "multiply") and _has_root(node, makers)):
             return "normalisation"
-        floats = [one for one in node.inputs if is_float(one.spec.dtype) and one.kind != "state"]
+        floats = [one for one in node.inputs if is_float(one.spec.dtype) and one in fitted]
         if not floats or name not in (*_MOVES, "add", "subtract", "multiply", "divide", "mean", "sum"):
             return name
-        value = next(filter(computed, floats), floats[0])
+        value = floats[0]
     return "input"
 
 
 def _has_root(node: Node, makers: dict[Value, Node]) -> bool:
     """Whether it scales by a norm, as L2 and RMS normalisation do."""
-    for value in node.inputs:
-        while (maker := makers.get(value)) is not None and maker.inputs:
-            if maker.op.name in ("sqrt", "rsqrt"):
-                return True
-            if maker.op.name not in (*_MOVES, "clip", "maximum", "reciprocal") or not is_float(
-                value.spec.dtype
-            ):
-                break
-            value = maker.inputs[0]
+    for maker in (makers[value] for value in node.inputs if value in makers):
+        is_guard = maker.op.name in (*_MOVES, "clip", "maximum", "reciprocal")
+        if maker.op.name in ("sqrt", "rsqrt") or (is_guard and _has_root(maker, makers)):
+            return True
     return False
 
 

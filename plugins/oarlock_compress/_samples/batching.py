@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _LARGEST_ACTIVATION = 1 << 23  # in elements; batches are sized to stay near it
 _LARGEST_BATCH = 256
 _TRAINED_ACTIVATIONS = 1 << 27  # elements in all the results of a batch, which a backward pass may keep
-_LARGEST_TRAINED = 32
+_LARGEST_TRAINED, _SHORTEST_CROP = 32, 128
 
 
 def outputs_of(model: TranslatedLayer, batch: Arrays) -> list[NDArray[Any]]:
@@ -131,13 +131,16 @@ class Batcher:
         return lengths
 
     def _trimmed(self, batch: Arrays) -> Arrays:
+        return self._cropped(batch, slice(self._lengths(batch).max()))
+
+    def _cropped(self, batch: Arrays, positions: slice) -> Arrays:
         assert self.mask is not None
-        width, length = batch[self.mask.name].shape[1], self._lengths(batch).max()
+        width = batch[self.mask.name].shape[1]
         follows = [
             name for name, shape in self._shapes.items() if len(shape) > 1 and isinstance(shape[1], Dim)
         ]
         return batch | {
-            name: batch[name][:, :length].copy() for name in follows if batch[name].shape[1] == width
+            name: batch[name][:, positions].copy() for name in follows if batch[name].shape[1] == width
         }
 
     def _ignores_padding(self, samples: Arrays) -> bool:
@@ -176,30 +179,30 @@ class Batcher:
         for start in range(0, len(order), self._size):
             yield (positions := order[start : start + self._size]), self._batch(samples, positions)
 
-    def shuffled(self, samples: Arrays, random: np.random.Generator, strength: float = 0) -> Iterator[Arrays]:
+    def shuffled(
+        self, samples: Arrays, random: np.random.Generator, strength: float = 0, may_crop: bool = False
+    ) -> Iterator[Arrays]:
         """One epoch, in batches that are small enough for a backward pass, augmented by `strength`."""
         lengths, count = self._lengths(samples), count_of(samples)
-        order, size = np.argsort(lengths * random.uniform(0.8, 1.2, count)), self.unit
-        if self._size > self.unit:
+        order, usual = np.argsort(lengths * random.uniform(0.8, 1.2, count)), np.median(lengths)
+        size, numbers = 1.0, np.arange(count) // self.unit
+        if not self.takes_calls:
             size = min(
-                _TRAINED_ACTIVATIONS // sum(self._activations(self.typical(samples, 1))), _LARGEST_TRAINED
+                _TRAINED_ACTIVATIONS / sum(self._activations(self.typical(samples, 1))), _LARGEST_TRAINED
             )
-        # Each batch has about as many positions as one of typical samples.
-        work = (
-            np.maximum(lengths[order] / np.median(lengths), 0.5) if self._size > self.unit else np.ones(count)
-        )
-        numbers = np.floor((np.cumsum(work) - work) / max(size, 1))
+        if self._size > self.unit:  # each batch gets about as many positions as one of typical samples
+            work = np.maximum(lengths[order] / usual, 0.5)
+            numbers = (np.cumsum(work) - work) // max(int(size), 1)
         groups = np.split(order, np.flatnonzero(np.diff(numbers)) + 1)
         for group in (groups[at] for at in random.permutation(len(groups))):
             batch = self._batch(samples, group)
             if strength and not self.takes_calls:
-                batch = augmented(
-                    batch,
-                    chosen(samples, random.integers(count, size=len(group))),
-                    self.mask,
-                    strength,
-                    random,
-                )
+                others = chosen(samples, random.integers(count, size=len(group)))
+                batch = augmented(batch, others, self.mask, strength, random)
+            if may_crop and self._trims and len(group) == 1:
+                length = max(int(size * usual), _SHORTEST_CROP)
+                start = random.integers(max(lengths[group[0]] - length, 0) + 1)
+                batch = self._cropped(batch, slice(start, start + length))
             yield batch
 
     def perturbed(self, samples: Arrays, strength: float) -> Arrays:

@@ -10,11 +10,14 @@ import attrs
 from oarlock_compress._recipes import Calibration
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
+    from collections.abc import Collection, Iterator, Mapping
+
+    import numpy as np
 
     from oarlock_compress._progress import Clock, Reporter
     from oarlock_compress._quality.judge import Judge, Measurement
     from oarlock_compress._recipes import Choices
+    from oarlock_compress._samples.batching import Arrays
     from oarlock_compress._samples.sets import SampleSet
     from oarlock_hookspecs import Recipe
     from oarlock_quant.quantizing import Fit, Matrix, Rewritten
@@ -70,6 +73,11 @@ class Bench:
             batcher.batches(self.calibration.split(count)[0].arrays), batcher.mask or False
         )
         return self.choices.fit(wanted, calibration, is_late, is_draft=is_draft)
+
+    def epoch(self, random: np.random.Generator, strength: float) -> Iterator[Arrays]:
+        """Of batches for a backward pass. Any stretch of a text is a sample for a language model."""
+        may_crop = all(one.output.kind == "tokens" for one in self.judge.gauges)
+        return self.judge.batcher.shuffled(self.calibration.arrays, random, strength, may_crop)
 
     def built(self, fits: Mapping[Matrix, Fit]) -> Rewritten:
         """Only the latest model is kept."""

@@ -6,7 +6,6 @@ A layer's result changes by d, and a random probe of the outputs has the gradien
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from oarlock import static
 from oarlock_compress._quality import smooth
 from oarlock_compress._samples.batching import count_of
 from oarlock_compress._search.replay import Replay, constant
-from oarlock_quant.quantizing import float_product
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
@@ -25,6 +23,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from oarlock import Tensor
+    from oarlock.extension.programs import Value
     from oarlock_compress._quality.judge import Judge
     from oarlock_compress._samples.batching import Arrays
     from oarlock_quant.quantizing import Fit, Layers, Matrix, Site
@@ -68,33 +67,41 @@ def _recorded(
     """g·d for each row of each site's result, in each recipe."""
     values = layers.model.output_values()
     outputs = {values[one.index]: one for one in judge.smooth_outputs}
-    replay = Replay(layers.model, [site for site in layers.sites if site.matrix in fits], outputs)
-    weight = functools.cache(lambda matrix: constant(layers.values(matrix)))
-    seen: dict[Site, tuple[Tensor, Tensor, Tensor]] = {}
+    sites = {site.epilogue.last.outputs[0]: site for site in layers.sites if site.matrix in fits}
+    replay = Replay(layers.model, list(sites.values()), outputs, replaces=False)
+    results: dict[Site, Tensor] = {}
     variables: dict[int, tuple[NDArray[Any], Tensor]] = {}
 
     def variable(role: str, array: NDArray[Any]) -> Tensor:
-        return variables.setdefault(id(array), (array, constant(array)))[1]
+        if id(array) not in variables:
+            variables[id(array)] = array, constant(array)
+        return variables[id(array)][1]
 
-    def product(site: Site, x: Tensor) -> Tensor:
-        bias = constant(site.epilogue.bias.astype(np.float32))
-        result = float_product(site, x, weight(site.matrix), bias)
-        if result.stop_gradient:
-            result.stop_gradient = False
-        seen[site] = x, bias, result
+    def watched(value: Value, result: Tensor) -> Tensor:
+        if value in sites:
+            if result.stop_gradient:
+                result.stop_gradient = False
+            results[sites[value]] = result
         return result
 
     effects = {}
     with replay.recording():
-        replay.run(product)
+        replay.run(watched)
         real = replay.real(judge.batcher.mask)
         probes = [smooth.probe(outputs[value], replay.read(value), real) for value in replay.outputs]
         if not (probes := [one for one in probes if not one.stop_gradient]):
             return replay.program, {}
-        gradients = static.gradients(oarlock.add_n(probes), [result for _, _, result in seen.values()])
+        gradients = static.gradients(oarlock.add_n(probes), list(results.values()))
         with oarlock.no_grad():
-            for (site, (x, bias, result)), gradient in zip(seen.items(), gradients, strict=True):
+            for (site, result), gradient in zip(results.items(), gradients, strict=True):
+                x, bias = (
+                    site.operand(replay.read(site.source)),
+                    constant(site.epilogue.bias.astype(np.float32)),
+                )
                 for name, fit in fits[site.matrix].items() if gradient is not None else ():
-                    change = fit.form.record(x, bias, variable, **site.geometry) - result
-                    effects[site, name] = (gradient * change).sum(1 if site.geometry else -1)
+                    changed = site.result(fit.form.record(x, bias, variable, **site.geometry), replay.read)
+                    change = changed.astype("float32") - result.astype("float32")
+                    effects[site, name] = (gradient.astype("float32") * change).sum(
+                        1 if site.geometry else -1
+                    )
     return replay.program, effects

@@ -26,7 +26,7 @@ def measure_times(
     layers: Layers, fits: Mapping[Matrix, Mapping[str, Fit]], groups: Sequence[Sequence[Arrays]]
 ) -> tuple[dict[Matrix, dict[str, float]], float]:
     """Each layer's time in each recipe, and the whole original's. Each batch size counts alike."""
-    originals = {site.node.outputs[0].name: site.matrix for site in layers.sites}
+    originals = _marks(layers)
     profiles = {FLOAT: [_profile(layers.model, calls, originals) for calls in groups]}
     for recipe in dict.fromkeys(name for own in fits.values() for name in own):
         # The others are in their first recipe, as a layer's neighbours mostly will be.
@@ -53,6 +53,17 @@ def measure_times(
     }
     rest = min(seconds(recipe, None) for recipe in profiles)
     return times, rest + sum(own[FLOAT] for own in times.values())
+
+
+def _marks(layers: Layers) -> dict[str, Matrix]:
+    """Each layer's result in the original, which a plan may rename, and its weight, which it may transpose."""
+    program, readers = layers.model.program(), defaultdict(list)
+    for matrix in layers.matrices:
+        for owner in matrix.owners:
+            readers[owner].append(matrix)
+    variables = (value.name for node in program.nodes for value in node.inputs if value.kind == "state")
+    weights = {name: own[0] for name in variables if len(own := readers[program.var(name)]) == 1}
+    return weights | {site.node.outputs[0].name: site.matrix for site in layers.sites}
 
 
 def _profile(

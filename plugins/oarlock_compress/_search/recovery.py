@@ -30,6 +30,7 @@ def recovered(bench: Bench, fits: Mapping[Matrix, Fit], seconds: float) -> dict[
     if seconds <= 0:
         return bench.note("There was no time for recovery; allow more minutes.")
     before = bench.validate(fits).smooth
+    bench.forget()
     bench.progress("recovering", 0, 100)
     trainer = Trainer(bench.choices.layers, fits, pruned, bench.judge)
     if not trainer.can_train:
@@ -49,7 +50,7 @@ def recovered(bench: Bench, fits: Mapping[Matrix, Fit], seconds: float) -> dict[
 def _train(bench: Bench, trainer: Trainer, deadline: float) -> int:
     """How many samples it saw, counting repeats."""
     clock, samples, random = bench.clock, bench.calibration.arrays, np.random.default_rng(0)
-    epochs = (bench.judge.batcher.shuffled(samples, random, _AUGMENTATION) for _ in itertools.count())
+    epochs = (bench.epoch(random, _AUGMENTATION) for _ in itertools.count())
     seen, done, start = 0, 0.0, math.nan
     for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
         is_finite = trainer.step(batch, done)

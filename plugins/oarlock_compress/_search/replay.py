@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import oarlock
 from oarlock import static
+from oarlock.extension.files import mark_loaded
 from oarlock.extension.ops import converting_inputs, is_float
 from oarlock.extension.programs import eager_mode
 
@@ -25,20 +26,32 @@ if TYPE_CHECKING:
 
 def constant(array: NDArray[Any]) -> Tensor:
     with eager_mode():
-        return oarlock.to_tensor(array, array.dtype)
+        mark_loaded(tensor := oarlock.to_tensor(array, array.dtype))
+    return tensor
 
 
 class Replay:
-    """What does not depend on a changed layer is shared with the original.
+    """What does not depend on one of `sites` is shared with the original.
+
+    Args:
+        replaces: Whether each site gets another product. It then counts as the last node of its epilogue.
 
     Attributes:
-        nodes: Those that run again. A changed layer counts as the last node of its epilogue.
-        outputs: The values asked for that depend on a changed layer.
+        nodes: Those that run again.
+        outputs: The values asked for that depend on a site.
     """
 
-    def __init__(self, model: TranslatedLayer, sites: Sequence[Site], outputs: Collection[Value]) -> None:
+    def __init__(
+        self,
+        model: TranslatedLayer,
+        sites: Sequence[Site],
+        outputs: Collection[Value],
+        *,
+        replaces: bool = True,
+    ) -> None:
         self.program, self.startup = model.program().clone(), static.Program()
-        self._sites = {site.epilogue.last: site for site in sites}
+        starts = {site.epilogue.last: site for site in sites}
+        self._sites = starts if replaces else {}
         self._again: dict[Value, Tensor] = {}
         needed, nodes = set(outputs), []
         for node in reversed(self.program.nodes):
@@ -49,7 +62,7 @@ class Replay:
         self.nodes: list[Node] = []
         for node in reversed(nodes):
             # An op whose size depends on the data would get another size, so the original's result stays.
-            if node in self._sites or not (changed.isdisjoint(node.inputs) or node.dynamic_dims):
+            if node in starts or not (changed.isdisjoint(node.inputs) or node.dynamic_dims):
                 changed.update(node.outputs)
                 self.nodes.append(node)
         self.outputs = [value for value in outputs if value in changed]
@@ -83,12 +96,12 @@ class Replay:
 
     def run(
         self,
-        product: Callable[[Site, Tensor], Tensor],
-        after: Callable[[Value, Tensor], Tensor] = lambda value, result: result,
+        after: Callable[[Value, Tensor], Tensor],
+        product: Callable[[Site, Tensor], Tensor] | None = None,
     ) -> None:
-        """`product` gives each changed layer's result, and `after` may replace any result."""
+        """`after` may replace any result, and `product` gives that of each site that is replaced."""
         for node in self.nodes:
-            if (site := self._sites.get(node)) is not None:
+            if product and (site := self._sites.get(node)):
                 results = [site.result(product(site, site.operand(self.read(site.source))), self.read)]
             else:
                 results = list(node.op.apply(*map(self.read, node.inputs), **node.attributes))

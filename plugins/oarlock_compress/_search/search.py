@@ -5,6 +5,7 @@ It chooses on the validation samples. The held-out ones only ever answer yes or 
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 from typing import TYPE_CHECKING
@@ -100,11 +101,14 @@ class Search:
             self._confirm({matrix: own[INT8] for matrix, own in drafts.items() if INT8 in own}, 0.99)
             bench.note("There was no time to search; allow more minutes.")
             return
+        bench.forget()
         bench.progress("timing layers", 0, 1)
         self._times, self._whole = measure_times(choices.layers, drafts, self._workload)
         bench.progress("probing layers", 0, 1)
         self._harms = measure_harm(choices.layers, drafts, bench.judge, self._probed())
+        gc.collect()  # a Program's cycles hold its plan's memory
         family = self._family(drafts)
+        del drafts
         self._was_slower |= not family.ladder.top
         if self.best is not None:
             self._best_time = self._time_of(self.best) * (
@@ -117,9 +121,7 @@ class Search:
     def _probed(self) -> Iterator[Arrays]:
         bench, (fewest, most) = self._bench, _PROBED_BATCHES
         random, deadline = np.random.default_rng(0), math.inf
-        epochs = (
-            bench.judge.batcher.shuffled(bench.calibration.arrays, random, NOVELTY) for _ in range(most)
-        )
+        epochs = (bench.epoch(random, NOVELTY) for _ in range(most))
         for count, batch in enumerate(itertools.islice(itertools.chain.from_iterable(epochs), most), 1):
             yield batch
             deadline = min(deadline, bench.clock.elapsed + _PROBING * bench.clock.total)

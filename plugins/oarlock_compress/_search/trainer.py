@@ -8,7 +8,8 @@ nothing is kept for each sample.
 
 from __future__ import annotations
 
-import os
+import gc
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import Recipe
     from oarlock_quant.quantizing import Fit, Layers, Matrix, Site
 
-E_ = lambda k, v: float(os.environ.get(k, v))
-_RATE = E_("RATE", 4e-3)  # of an output's root-mean-square weight
-_WARM_UP, _BLOCKWISE = 0.05, E_("BLOCK", 0.15)  # shares of the run
-_HIDDEN = E_("HID", 1)
+# A step, as a share of an output's root-mean-square weight, for so many inputs and so many steps in all.
+# The errors of many inputs add up, and a short run has no time to settle after large steps.
+_RATE, _INPUTS, _STEPS = 1.2e-3, 1536, 150
+_LENGTH_FACTORS = 0.6, 2.5  # at least, and at most
+_WARM_UP, _BLOCKWISE = 0.08, 0.15  # shares of the run
+_BALANCE_OF_LOSSES = 3, 1  # the blocks', whose gradients are the less noisy, and the outputs'
 _GATE, _BALANCE = "recovery.gate", "recovery.balance"
 
 
@@ -75,6 +78,7 @@ class Trainer:
         for matrix in trained:
             weight, others = fits[matrix].form.weight(), (1, 2, 3) if len(matrix.shape) > 2 else (0,)
             sizes = np.sqrt(np.square(weight).mean(others, keepdims=True), dtype=np.float32)
+            sizes *= math.sqrt(_INPUTS * sizes.size / weight.size)
             shift = np.zeros(sizes.size) + fits[matrix].shift
             self._weights[matrix] = pair = _parameter(weight), _parameter(shift)
             scales |= {pair[0]: constant(sizes), pair[1]: constant(sizes.ravel())}
@@ -86,6 +90,7 @@ class Trainer:
         self._step = self._prepared(judge)
         self.can_train = self._step is not None
         self._losses: NDArray[np.float64] | None = None
+        self._steps = 0
 
     def _prepared(self, judge: Judge) -> Any:
         model, mask = self._layers.model, judge.batcher.mask
@@ -107,7 +112,7 @@ class Trainer:
 
         with replay.recording():
             gate, balance, real = static.data(_GATE, []), static.data(_BALANCE, [2]), replay.real(mask)
-            replay.run(product, at_block_end)
+            replay.run(at_block_end, product)
             divergences = [
                 smooth.divergence(outputs[value], replay.read(value), replay.original(value), real)
                 for value in replay.outputs
@@ -123,15 +128,17 @@ class Trainer:
 
     def step(self, batch: Arrays, done: float) -> bool:
         """One update, when the share `done` of the run is over. False if the loss is not finite."""
-        if self._losses is None:
-            self._optimizer.set_lr(0.0)
-        else:
-            self._optimizer.set_lr(_RATE * max(min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)), 0))
+        length = float(np.clip(math.sqrt(self._steps / (done or 1) / _STEPS), *_LENGTH_FACTORS))
+        self._optimizer.set_lr(_RATE * length * max(min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)), 0))
+        self._steps += 1
         # The two losses count alike, whatever their units.
         balance = (
             np.ones(2) if self._losses is None else 1 / np.maximum(self._losses, 1e-12) * (self._losses > 0)
         )
-        feed = {_GATE: np.float32(done >= _BLOCKWISE), _BALANCE: (balance * [_HIDDEN, 1]).astype(np.float32)}
+        feed = {
+            _GATE: np.float32(done >= _BLOCKWISE),
+            _BALANCE: (balance * _BALANCE_OF_LOSSES).astype(np.float32),
+        }
         (losses,) = self._step(batch | feed, scope=self._scope)
         self._losses = (
             losses.astype(np.float64) if self._losses is None else 0.98 * self._losses + 0.02 * losses
@@ -142,6 +149,7 @@ class Trainer:
         """The trained layers in their recipes' forms. The trainer is spent."""
         self._executor.close()
         del self._step, self._optimizer, self._scope
+        gc.collect()  # a Program's cycles hold its plan's memory
         fits = {}
         while self._weights:
             matrix, (weight, shift) = self._weights.popitem()

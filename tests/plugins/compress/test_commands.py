@@ -20,7 +20,6 @@ from onnx_helpers import exported, feed_for, run_onnxruntime, write_graph
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_bert(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("oarlock_compress._timing.latencies.__defaults__", (0,))
     shutil.copy(exported("bert-script"), "bert.onnx")
     np.savez("samples.npz", **feed_for("bert", 200))
 
@@ -57,7 +56,9 @@ def test_the_one_command():
     for expected in (
         "of the bytes",
         "as fast",
+        "95% interval",
         "on 20 held-out samples",
+        "99th percentile",
         "sparsegpt, calibrated on 180",
         "attention_mask=1",
     ):

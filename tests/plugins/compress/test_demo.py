@@ -6,14 +6,13 @@ from click.testing import CliRunner
 from oarlock._cli import main
 
 
-def test_the_demo_keeps_accuracy_and_halves_the_file():
+def test_the_demo_keeps_accuracy_within_its_budget(modelled_times):
     output = CliRunner().invoke(main, ["demo"], catch_exceptions=False).output
-    dense, sparse = map(float, re.search(r"accuracy.* ([\d.]+)% +([\d.]+)%", output).groups())
-    assert dense > 96
-    assert sparse >= dense - 1
-    assert re.search(r"file size.* 53%", output)
-    assert re.search(r"latency, batch of 1 +[\d.]+ ms +[\d.]+ ms", output)
-    assert re.search(r"kernels +native dense +native sparse 2:4", output)
+    before, after = map(float, re.search(r"accuracy is ([\d.]+)% before and ([\d.]+)%", output).groups())
+    assert before > 96
+    assert after >= before - 2
+    assert "Within the budget of 0.02: small.oarlock" in output
+    assert re.search(r"second.weight +1024x1024 +paired-int8 +native paired int8", output)
 
 
 def test_the_demo_names_its_extra(monkeypatch):

@@ -29,7 +29,6 @@ QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 def _in_a_folder_with_bert(tmp_path, monkeypatch, oarlock_plugins):
     oarlock_plugins.unregister(name="native")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("oarlock_compress._timing.latencies.__defaults__", (0,))
     shutil.copy(exported("bert-script"), "bert.onnx")
     np.savez("samples.npz", **feed_for("bert", 64))
 
@@ -78,7 +77,12 @@ def test_each_recipe(recipe, pattern):
 
 def test_the_report_and_the_other_commands():
     text = run("compress bert.onnx --recipe paired-int8 --permute -o small.oarlock --report page.html")
-    for expected in ("paired 2:4 int8", "to int8 and pruned 13", "Add --calibration", "have no kernel here"):
+    for expected in (
+        "Quality not measured",
+        "(13 to paired-int8, 1 to int8)",
+        "Add --calibration",
+        "have no kernel here",
+    ):
         assert expected in text
     assert "compressed to paired-int8" in Path("page.html").read_text("utf-8")
     assert "are pruned, and 14 are int8" in run("inspect small.oarlock")
@@ -116,7 +120,7 @@ def test_prune_can_pair():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-o small.oarlock", "Missing option '--recipe'"),
+        ("-o small.oarlock", "the search needs samples"),
         ("-o small.oarlock --recipe int8 --permute", "leave out --permute"),
         ("-o small.oarlock --recipe int8 --exclude *", "nothing was quantized"),
         ("-o small.onnx --recipe int8", "add --calibration"),

@@ -22,7 +22,6 @@ PRUNE = "prune model.onnx --prune-output-layer -o pruned.onnx --json --calibrati
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("oarlock_compress._timing.latencies.__defaults__", (0,))
     write("float[n, 8] x", "y = MatMul(x, w)")
 
 

@@ -8,7 +8,7 @@ from helpers import mlp, normal
 from int8_helpers import relative_error
 from oarlock import nn
 from oarlock.static import InputSpec
-from oarlock_quant._rounding import compensated, nearest
+from oarlock_quant._rounding import compensated, nearest, scales_of
 from oarlock_quant._smoothing import smoothing_for
 
 
@@ -23,7 +23,7 @@ def correlated(rows, inputs, seed=0):
 
 def test_rounding_is_gptq_as_published():
     x, weight = correlated(500, 70).astype("float64"), normal(70, 9)
-    levels, scales = compensated(weight, gram := x.T @ x)
+    levels = compensated(weight, gram := x.T @ x, scales := scales_of(weight))
     order = np.argsort(-np.diag(gram))
     hessian = (gram + 0.01 * np.diag(gram).mean() * np.eye(70))[order][:, order]
     upper, rest = np.linalg.cholesky(np.linalg.inv(hessian)).T, (weight / scales)[order].astype("float64")
@@ -38,7 +38,7 @@ def test_rounding_is_gptq_as_published():
 def test_zeros_stay_zero_and_nothing_passes_127():
     x, weight = correlated(500, 70).astype("float64"), normal(70, 200)
     weight[normal(70, 200, seed=1) > 0] = weight[:, 0] = x[:, 5] = 0
-    levels, scales = compensated(weight, x.T @ x)
+    levels = compensated(weight, x.T @ x, scales := scales_of(weight))
     assert not levels[weight == 0].any()
     assert (levels.min(), levels.max()) == (-127, 127)
     errors = [relative_error(x @ (a * b), x @ weight) for a, b in [(levels, scales), nearest(weight)]]
@@ -78,12 +78,30 @@ def test_samples_are_read_once_and_make_up_for_pruning(recipe):
     assert errors[1] < errors[0] / 2
 
 
-def test_a_layer_too_wide_to_calibrate_is_named(monkeypatch):
-    monkeypatch.setattr("oarlock_quant._quantizer.WIDEST_CALIBRATED", 16)
-    layer, x = mlp(8, 32, 4), normal(64, 8)
-    with pytest.warns(UserWarning, match="too many to calibrate"):
-        model = oarlock.compress(layer, x, recipe="int8", input_spec=[InputSpec([None, 8])])
-    assert relative_error(model(x), layer(oarlock.to_tensor(x))) < 0.03
+@pytest.mark.parametrize("recipe", ["int8", "paired-int8", "float"])
+@pytest.mark.parametrize("is_convolution", [False, True])
+def test_a_wide_layer_is_fitted_in_parts(recipe, is_convolution, monkeypatch):
+    for name, size in (("_WIDE", 16), ("_PART", 32), ("_INPUTS_AN_OUTPUT", 1)):
+        monkeypatch.setattr(f"oarlock_asp._calibration.statistics.{name}", size)
+    sizes, cholesky = [], np.linalg.cholesky
+    monkeypatch.setattr(np.linalg, "cholesky", lambda one: sizes.append(len(one)) or cholesky(one))
+    shape = (10, 3, 3) if is_convolution else (90,)
+    samples, x = (correlated(400, 90, seed).reshape(-1, *shape) for seed in (1, 5))
+    errors = []
+    for given in (None, samples):
+        oarlock.seed(0)
+        layer, spec = nn.Conv2D(10, 6, 3) if is_convolution else nn.Linear(90, 6), [InputSpec([None, *shape])]
+        expected = layer(oarlock.to_tensor(x))
+        if recipe == "float":
+            method = "mask_1d" if given is None else "sparsegpt"
+            oarlock.incubate.asp.prune_model(layer, mask_algo=method, calibration=given)
+            oarlock.testing.assert_sparse(layer)
+        else:
+            options = {} if recipe == "int8" else {"prune_output_layer": True}
+            layer = oarlock.compress(layer, given, recipe=recipe, input_spec=spec, **options)
+        errors.append(relative_error(layer(oarlock.to_tensor(x)), expected))
+    assert errors[1] < errors[0] * (1 if recipe == "int8" else 0.7)
+    assert 0 < max(sizes) <= 32
 
 
 def test_a_dense_layer_with_too_few_rows_is_rounded_to_the_nearest():

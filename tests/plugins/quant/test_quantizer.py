@@ -18,8 +18,7 @@ from oarlock.extension.files import translate
 from oarlock.incubate import asp
 from oarlock.nn import functional as F
 from oarlock.static import InputSpec
-from oarlock_asp.planning import find_algorithm
-from oarlock_quant.quantizing import QuantizingRequest, int8_weights, quantize
+from oarlock_quant.quantizing import Layers, int8_weights
 from onnx_helpers import exported, feed_for
 
 DATA = Path(__file__).parents[2] / "data"
@@ -63,8 +62,7 @@ def ops(model):
 
 def refusals(layer, spec):
     model = translate(layer, spec)
-    request = QuantizingRequest(algorithm=find_algorithm("mask_1d"))
-    return list(quantize(model, dict.fromkeys(model.parameters(), "dense"), request).refusals.values())
+    return list(Layers(model, model.parameters()).rewritten({}).refusals.values())
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from oarlock_compress._recipes import Calibration, Choices
 from oarlock_compress._samples.batching import count_of, outputs_of
 from oarlock_compress._samples.holding_out import Wanted
 from oarlock_compress._samples.sets import SampleSet
-from oarlock_compress._search.bench import Bench
-from oarlock_compress._search.forecast import samples_to_confirm
+from oarlock_compress._search.context import Context
+from oarlock_compress._search.forecast import budget_to_confirm, samples_to_confirm
 from oarlock_compress._search.recovery import recovered
 from oarlock_compress._search.search import NOVELTY, Search
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from oarlock_quant.quantizing import Fit, Matrix
 
 _CONFIRMING, _VALIDATING, _FITTING = 0.04, 0.015, 0.35  # shares of the time, for one pass of the original
-_CHANGES = 4, 30  # changed choices that a budget allows in the held-out set: needed, and ample
+_CHANGES = 8, 30  # changed choices that a budget allows in the held-out set: needed, and ample
 _AMPLE, _AMPLE_LABELLED, _AMPLE_TOKENS = 1024, 8192, 8192
 _FEWEST_CONFIRMING = 8
 _WRITING, _PEERS = 25e-9, 60e-9  # seconds for each byte of the original's weights
@@ -77,7 +77,7 @@ def wanted_samples(job: Job, judge: Judge, samples: Samples, each: float, clock:
         return None
     kinds, budget, needed = {one.output.kind for one in judge.gauges}, job.budget or DROP_IN_BUDGET, 0
     if job.needs_labels:
-        ample, needed = _AMPLE_LABELLED, math.ceil(100 * _CHANGES[0] / budget)
+        ample, needed = _AMPLE_LABELLED, math.ceil(50 * _CHANGES[0] / budget)
     elif "choices" in kinds:
         needed, ample = (math.ceil(count / budget) for count in _CHANGES)
     else:
@@ -103,13 +103,13 @@ def in_time(
     clock.reserved += count_of(sets.held_out.arrays) * each * (1 if judge.keeps(sets.held_out) else 3)
     if job.with_peers and _peers.is_installed():
         clock.reserved += min(3 + 6 * _timing.SECONDS + size * _PEERS, 0.08 * clock.total)
-    bench = Bench(choices, judge, sets.calibration, validation, each, clock, progress)
+    context = Context(choices, judge, sets.calibration, validation, each, clock, progress)
     if job.options.recipe is not None:
-        return _recovered_recipe(bench, job.options.recipe)
+        return _recovered_recipe(context, job.options.recipe)
     assert job.budget is not None
     _require_enough(judge, sets.held_out, job.budget)
     search = Search(
-        bench, sets.held_out, _timing.workload(original, judge.batcher, sets.calibration.arrays), job.budget
+        context, sets.held_out, _timing.workload(original, judge.batcher, sets.calibration.arrays), job.budget
     )
     was_interrupted = False
     try:
@@ -120,53 +120,58 @@ def in_time(
         was_interrupted = True
     if search.best is None:
         raise search.failure()
-    return _finished(bench, search.best, search.advice(), search.tried, was_interrupted)
+    return _finished(context, search.best, search.advice(), search.tried, was_interrupted)
 
 
-def _recovered_recipe(bench: Bench, recipe: str) -> Compressed:
+def _recovered_recipe(context: Context, recipe: str) -> Compressed:
     fits = _firsts(
-        bench.fit("quantizing", bench.choices.allowed([recipe]), _FITTING * min(bench.clock.total, 1200))
+        context.fit(
+            "quantizing", context.choices.allowed([recipe]), _FITTING * min(context.clock.total, 1200)
+        )
     )
     try:
-        if bench.choices.pruned(fits):
-            bench.validate(fits)
-            fits = recovered(bench, fits, bench.clock.free - 2 * bench.validating_seconds) or fits
+        if context.choices.pruned(fits):
+            context.validate(fits)
+            fits = recovered(context, fits, context.clock.free - 2 * context.validating_seconds) or fits
         else:
-            bench.note("No layer is pruned, so there was nothing to recover.")
+            context.note("No layer is pruned, so there was nothing to recover.")
     except KeyboardInterrupt:
-        return _finished(bench, fits, [], [], True)
-    return _finished(bench, fits, [], [], False)
+        return _finished(context, fits, [], [], True)
+    return _finished(context, fits, [], [], False)
 
 
 def _finished(
-    bench: Bench, fits: dict[Matrix, Fit], advice: list[str], tried: list[Point], was_interrupted: bool
+    context: Context, fits: dict[Matrix, Fit], advice: list[str], tried: list[Point], was_interrupted: bool
 ) -> Compressed:
-    result = bench.built(fits)
+    result = context.built(fits)
     notes = (
-        ["It was interrupted, so this is the best model up to then."] * was_interrupted + bench.notes + advice
+        ["It was interrupted, so this is the best model up to then."] * was_interrupted
+        + context.notes
+        + advice
     )
-    return Compressed(result.model, bench.choices.rows(fits, result), notes, tried, was_interrupted)
+    return Compressed(result.model, context.choices.rows(fits, result), notes, tried, was_interrupted)
 
 
 def _require_enough(judge: Judge, held_out: SampleSet, budget: float) -> None:
     """Refuse at once if the samples could not even confirm a model that changes nothing."""
     if len(held_out) < _FEWEST_CONFIRMING:
         raise ValueError(
-            f"nothing was written, since {len(held_out)} held-out samples cannot confirm a budget; give at least "
-            f"{3 * _FEWEST_CONFIRMING} samples, or cut long ones into pieces"
+            f"nothing was written, since {len(held_out)} held-out samples cannot confirm a budget; give "
+            f"at least {3 * _FEWEST_CONFIRMING} samples, or cut long ones into pieces"
         )
     if not judge.keeps(held_out):
         return
     drift = judge.measure(None, held_out).drift
     if not abs(drift.value) < 1e-6:
         raise ValueError(
-            f"the {drift.name} is {drift.value:g} for the original itself; a metric must be 0 when nothing has "
-            "changed, and the original's outputs must be finite"
+            f"the {drift.name} is {drift.value:g} for the original itself; a metric must be 0 when "
+            "nothing has changed, and the original's outputs must be finite"
         )
     if (drift.high or 0) > SLACK * budget:
         more = (samples_to_confirm(drift, budget) or 0) - drift.samples
         raise ValueError(
-            f"nothing was written, since {drift.samples:,} held-out samples cannot confirm a budget of {budget:g}: "
-            f"even if none changes, the {drift.name} may be up to {drift.text(drift.high)} on new data. Give about "
-            f"{more:,} more held-out samples, or a budget of at least {1.05 * (drift.high or 0) / SLACK:.2g}"
+            f"nothing was written, since {drift.samples:,} held-out samples cannot confirm a budget of "
+            f"{budget:g}: even if none changes, the {drift.name} may be up to {drift.text(drift.high)} "
+            f"on new data. Give about {more:,} more held-out samples, or a budget of at least "
+            f"{budget_to_confirm(drift):.2g}"
         )

@@ -14,7 +14,6 @@ import attrs
 from oarlock_compress import _compressing, _peers, _timing
 from oarlock_compress._compressing import Compressed
 from oarlock_compress._models import format_of, weight_kernels
-from oarlock_compress._options import SLACK
 from oarlock_compress._outcome import Latency, Outcome
 from oarlock_compress._pruning import pruned
 from oarlock_compress._quality.judge import Judge
@@ -23,7 +22,7 @@ from oarlock_compress._report.verdict import verdict
 from oarlock_compress._samples.batching import count_of
 from oarlock_compress._samples.holding_out import Samples
 from oarlock_compress._samples.inputs import decoding_sizes, synthetic_inputs
-from oarlock_compress._search.forecast import is_confirmed, samples_to_confirm
+from oarlock_compress._search.forecast import budget_to_confirm, is_confirmed, samples_to_confirm
 from oarlock_quant.quantizing import require_floats
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ def _require_within(judge: Judge, model: TranslatedLayer, sets: Sets, budget: fl
         more = f"; about {needed - drift.samples:,} more held-out samples would confirm it" if needed else ""
         raise ValueError(
             f"nothing was written, since this recipe is not confirmed within the budget of {budget:g}: the "
-            f"{drift.name} is {drift}{more}. A budget of {1.05 * max(measured.worst, (drift.high or 0) / SLACK):.2g} "
+            f"{drift.name} is {drift}{more}. A budget of {budget_to_confirm(drift):.2g} "
             "would admit it, and without a recipe the search finds one that fits"
         )
 
@@ -149,7 +148,7 @@ def _outcome(
         permuted=job.options.permute,
         mask_input="{}={}".format(*mask) if mask else None,
         budget=job.budget,
-        drift=measured and measured.drift,
+        drift=measured.drift if measured else None,
         speedup=statistics.geometric_mean(one.seconds_before / one.seconds_after for one in latency)
         if latency
         else None,

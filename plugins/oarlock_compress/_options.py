@@ -21,7 +21,7 @@ SLACK = 1.5  # how many times the budget the drift may be on new data
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """What becomes of the weights. Those that are not only `pruned` get the `recipe`, or else are searched."""
+    """What becomes of the weights. They are only `pruned`, or get the `recipe`, or else are searched."""
 
     algorithm: str
     pruned: bool = False
@@ -76,8 +76,8 @@ class Job:
             raise ValueError("a budget or a metric needs samples; give calibration or held-out ones")
         if self.writes_qdq and (searches or self.minutes):
             raise ValueError(
-                "the search and recovery are for oarlock's own kernels; write an .oarlock file, or give only a "
-                "recipe such as int8 for QDQ"
+                "the search and recovery are for oarlock's own kernels; write an .oarlock file, or give "
+                "only a recipe such as int8 for QDQ"
             )
         if not searches:
             return self

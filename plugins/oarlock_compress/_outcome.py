@@ -81,7 +81,8 @@ class Figure:
 
     def __str__(self) -> str:
         points = " points" * (self.unit == "points")
-        return f"{self.text(self.value)}{points} (95% interval {self.interval}, on {self.samples:,} held-out samples)"
+        basis = f"95% interval {self.interval}, on {self.samples:,} held-out samples"
+        return f"{self.text(self.value)}{points} ({basis})"
 
 
 @attrs.frozen

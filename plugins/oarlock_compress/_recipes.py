@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from oarlock_quant.quantizing import Fit, Matrix, Rewritten
 
 INT8 = "int8"
+_UNSUITED = "the recipe does not suit a part, or it is joined with a dense weight"
 PATTERN_NAMES = {"dense": None, "2:4": "2:4", "paired": "paired 2:4"}
 
 
@@ -132,7 +133,7 @@ class Choices:
         elif wanted and self.recipes[wanted].prunes and recipe != wanted and (why_dense or not any(notes)):
             notes.insert(
                 0,
-                f"not pruned: {why_dense or 'a part has fewer than 4 inputs, or is joined with a dense weight'}",
+                f"not pruned: {why_dense or _UNSUITED}",
             )
         errors = [*(part.error for part in parts), result.tables.get(parameter)]
         if parts and errors[0] is None:

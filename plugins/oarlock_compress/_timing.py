@@ -51,15 +51,16 @@ def latencies(
             statistics.median,
             call_times([lambda _, own=one: own(*inputs) for one in models], [None], seconds),
         )
-    )  # type: ignore[misc]
+    )
 
 
 def timing(runner: str, times: Sequence[float]) -> Timing:
-    return Timing(runner, statistics.fmean(times), *np.percentile(times, [50, 99]).tolist(), len(times))
+    median, slowest = np.percentile(times, [50, 99]).tolist()
+    return Timing(runner, statistics.fmean(times), median, slowest, len(times))
 
 
 def workload(model: TranslatedLayer, batcher: Batcher, samples: Arrays) -> list[list[Arrays]]:
-    """Calls in the samples' own mix of shapes, at each batch size: as many as the model answers in a moment."""
+    """Calls in the samples' own mix of shapes, at each batch size: as many as take a moment."""
     groups: dict[int, list[Arrays]] = {}
     for size in BATCHES:
         calls = batcher.as_they_come(samples, size, _CALLS[1])

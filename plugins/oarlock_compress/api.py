@@ -123,8 +123,8 @@ def _as_source(given: object) -> object:
     if given is None or isinstance(given, Tensor | np.ndarray | Mapping):
         return given
     raise TypeError(
-        f"samples cannot be held out of a {type(given).__name__} of batches; give a file, one array with all the "
-        "samples, or a dict of such arrays by input name"
+        f"samples cannot be held out of a {type(given).__name__} of batches; give a file, one array with "
+        "all the samples, or a dict of such arrays by input name"
     )
 
 

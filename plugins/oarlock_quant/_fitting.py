@@ -44,7 +44,7 @@ class LayerToFit:
 
     @property
     def rows(self) -> Floats | None:
-        survey = self.statistics and self.statistics.survey
+        survey = self.statistics.survey if self.statistics else None
         return None if survey is None else by_channel(survey.rows, len(self.smoothing))
 
     def error(self, weight: Floats, target: Floats | None = None) -> float:
@@ -102,12 +102,15 @@ class Int8Layer:
     def record(
         self, x: Tensor, bias: Tensor, variable: Callable[[str, NDArray[Any]], Tensor], /, **geometry: Any
     ) -> Tensor:
-        roles, arrays = (
-            ("smoothing", "values", "indices", "scales"),
-            (self.smoothing, *self._packed, self.scales),
-        )
+        values, indices = self._packed
+        arrays: dict[str, Any] = {
+            "smoothing": self.smoothing,
+            "values": values,
+            "indices": indices,
+            "scales": self.scales,
+        }
         op = INT8_CONV2D if geometry else INT8_LINEAR
-        operands = map(variable, roles, arrays)
+        operands = [variable(role, array) for role, array in arrays.items()]
         return op(x, *operands, bias, pattern=self.pattern, shape=self.levels.shape, **geometry)
 
 
@@ -169,7 +172,7 @@ class Int8Recipe:
         return attrs.evolve(fitted, error=layer.error(fitted.weight(), target))
 
     def _pruned(self, layer: LayerToFit) -> tuple[Floats, Floats, str, str | None]:
-        """The weight with its zeros and the one that this stands in for, in parts; the pattern; the method."""
+        """In parts, the pruned weight and the one that it stands in for; the pattern; the method."""
         parts, own = layer.parts(layer.weight), pattern_of(layer.weight)
         if own != "dense" or not self.prunes:
             return parts, parts, own, None

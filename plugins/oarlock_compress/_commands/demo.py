@@ -67,7 +67,7 @@ def demo(seed: int) -> None:
     images = oarlock.to_tensor(test.images)
     before, after = (np.mean(one(images).numpy().argmax(1) == test.labels) for one in (model, small))
     console.print(
-        f"\nOn {len(test.labels)} digits that nothing has seen, accuracy is {before:.1%} before and {after:.1%} after."
+        f"\nOn {len(test.labels)} new digits, accuracy is {before:.1%} before and {after:.1%} after."
     )
 
 

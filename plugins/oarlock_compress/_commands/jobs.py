@@ -51,8 +51,8 @@ _FILES = (
     click.option(
         "--metric",
         metavar="NAME",
-        help="top-choice, cosine, perplexity, relative-error or a plugin's; with labels, accuracy or spearman.  "
-        "[default: the one that suits each output]",
+        help="top-choice, cosine, perplexity, relative-error or a plugin's; with labels, accuracy or "
+        "spearman.  [default: the one that suits each output]",
     ),
 )
 _SETTINGS = (
@@ -120,12 +120,14 @@ def prune(**given: Any) -> None:
     click.option(
         "--budget",
         type=float,
-        help=f"The drift that you can afford, in the metric's units.  [default: {DROP_IN_BUDGET}; none with --recipe]",
+        help=f"The drift that you can afford, in the metric's units.  "
+        f"[default: {DROP_IN_BUDGET}; none with --recipe]",
     ),
     click.option(
         "--minutes",
         type=float,
-        help=f"A limit on the whole command. With --recipe, it turns recovery on.  [default: {USUAL_MINUTES:g}]",
+        help=f"A limit on the whole command. With --recipe, it turns recovery on.  "
+        f"[default: {USUAL_MINUTES:g}]",
     ),
     click.option(
         "--recipe",

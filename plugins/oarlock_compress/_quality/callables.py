@@ -52,7 +52,7 @@ class FunctionMetric:
             raise
 
     def interval(self, rows: NDArray[Any]) -> tuple[float, float]:
-        """The bootstrap cannot see events that are too rare for these samples, so a count gets Poisson's bound."""
+        """The bootstrap cannot see events too rare for these samples, so a count gets Poisson's bound."""
         low, high = intervals.bootstrap(self.drift, rows)
         if (step := self._step(rows)) and math.isfinite(high):
             count = max(self.drift(rows) / step, 0)

@@ -187,8 +187,8 @@ class Judge:
                 pairs = zip(*(self._parts(gauge.output, one, batch) for one in (before, after)), strict=True)
                 with np.errstate(all="ignore"):
                     rows[gauge] += [
-                        (positions[at % len(positions)], np.ravel(gauge.metric.compare(*pair, inputs[at])))
-                        for at, pair in enumerate(pairs)
+                        (positions[at % len(positions)], np.ravel(gauge.metric.compare(old, new, inputs[at])))
+                        for at, (old, new) in enumerate(pairs)
                     ]
             total += len(positions) * self._divergence(smoothed, results, originals, batch)
             count += len(positions)
@@ -215,7 +215,9 @@ class Judge:
                 return math.inf
             real = oarlock.to_tensor(mask.real(batch), "float32") if mask and output.has_positions else None
             with np.errstate(all="ignore"):
-                total += float(smooth.divergence(output, *map(oarlock.to_tensor, pair), real))
+                total += float(
+                    smooth.divergence(output, oarlock.to_tensor(pair[0]), oarlock.to_tensor(pair[1]), real)
+                )
         return total
 
     def _batches(self, samples: SampleSet) -> Iterator[tuple[NDArray[np.intp], Arrays, list[NDArray[Any]]]]:

@@ -100,7 +100,7 @@ class Accuracy:
 def _embedding(output: Array) -> Array:
     """Mean-pooled, and of length 1. Padding has been cut off already."""
     pooled = output.reshape(-1, output.shape[-1]).sum(0, dtype=np.float64)
-    return (pooled / (np.linalg.norm(pooled) or 1)).astype(np.float32)
+    return np.asarray(pooled / (np.linalg.norm(pooled) or 1), np.float32)
 
 
 class Cosine:
@@ -114,7 +114,7 @@ class Cosine:
     def compare(self, original: Array, compressed: Array, sample: Sample, /) -> Array:
         before, after = _embedding(original), _embedding(compressed)
         distance = np.square(before - after).sum() / 2 if before.any() == after.any() else 1
-        return np.concatenate([np.float32([distance]), before, after])
+        return np.concatenate([np.full(1, distance, np.float32), before, after])
 
     def drift(self, rows: Array, /) -> float:
         return float(rows[:, 0].mean(dtype=np.float64))
@@ -148,7 +148,8 @@ def _ranks(values: Array) -> Array:
     """Ties get their mean rank."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     ranks: Array = (np.cumsum(counts) - counts / 2)[which]
-    return ranks - ranks.mean()
+    ranks -= ranks.mean()
+    return ranks
 
 
 def _spearman(scores: Array, labels: Array) -> float:

@@ -24,8 +24,8 @@ img { max-width: 100% } h3 { font-size: 1rem } .caption { color: #52606d; font-s
 .verdict { font-size: 1.15rem; padding: .8rem 1rem; background: #f0f5f7; border-left: 4px solid #1f6f8b }
 """
 _TRIED = (
-    "The star is measured on the held-out samples. A model that was only tried has its drift on the validation "
-    "samples, which are perturbed for a classifier, and the speed that its layers' times add up to."
+    "The star is measured on the held-out samples. A model that was only tried has its drift on the "
+    "validation samples, which are perturbed for a classifier, and the speed of its layers' summed times."
 )
 
 

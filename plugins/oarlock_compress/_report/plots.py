@@ -72,10 +72,10 @@ def frontier(axes: Axes, outcome: Outcome) -> None:
     )
     if outcome.budget is not None:
         axes.axvline(outcome.budget, color=_RED, linestyle="--", linewidth=1, label="the budget")
-    for at, style in zip(range(2, len(outcome.latency[0].timings)), (":", "-."), strict=False):
+    for at, line in zip(range(2, len(outcome.latency[0].timings)), (":", "-."), strict=False):
         ratios = [one.seconds_before / one.timings[at].mean for one in outcome.latency]
         peer, name = math.prod(ratios) ** (1 / len(ratios)), outcome.latency[0].timings[at].runner
-        axes.axhline(peer, color=_BLUE, linestyle=style, linewidth=1, label=name)
+        axes.axhline(peer, color=_BLUE, linestyle=line, linewidth=1, label=name)
     if drift.unit == "%":
         _in_percent(axes)
     axes.yaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}×")

@@ -120,7 +120,7 @@ def remarks(outcome: Outcome) -> list[str]:
     lines = [f"{done}{samples}, in {outcome.seconds:.0f} s."]
     if (before := outcome.bytes_before) and (after := outcome.bytes_after):
         lines.append(
-            f"Wrote {outcome.output}: {_size(after)}, or {after / before:.0%} of the bytes of {_size(before)}."
+            f"Wrote {outcome.output}: {_size(after)}, {after / before:.0%} of the bytes of {_size(before)}."
         )
     lines += outcome.notes
     if outcome.agreement:

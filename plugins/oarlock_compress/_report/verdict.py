@@ -20,7 +20,7 @@ def verdict(outcome: Outcome, measured: Measurement | None, has_usual_metric: bo
     else:
         speed = f"is {outcome.speedup:.2f}x as fast as the original"
     if measured is None:
-        return f"Quality not measured: {outcome.output} {speed}, and there were no samples to compare the two on."
+        return f"Quality not measured: {outcome.output} {speed}, but there were no samples to judge it by."
     if outcome.budget is not None:
         is_within = is_confirmed(measured, outcome.budget)
         lead = f"{'Within' if is_within else 'Not within'} the budget of {outcome.budget:g}"

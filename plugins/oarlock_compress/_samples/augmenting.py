@@ -25,8 +25,8 @@ def augmented(
     """
     changed = {}
     if (name := token_input(batch)) is not None:
-        real = [mask.real(one) if mask else None for one in (batch, others)]
-        changed[name] = _with_other_tokens(batch[name], others[name], *real, strength, random)
+        real, others_real = [mask.real(one) if mask else None for one in (batch, others)]
+        changed[name] = _with_other_tokens(batch[name], others[name], real, others_real, strength, random)
     for name, array in batch.items():
         if (
             is_float(array.dtype)
@@ -48,7 +48,7 @@ def _with_other_tokens(
     strength: float,
     random: np.random.Generator,
 ) -> NDArray[Any]:
-    """The first and the last token stay, since they mark a text's ends. Without a mask, a column keeps to itself."""
+    """A text keeps the tokens that mark its ends. Without a mask, each column keeps to its own values."""
     drawn = random.random(ids.shape) < random.uniform(0, strength, (len(ids), 1))
     if real is None or others_real is None or real.shape != ids.shape:
         return np.where(drawn, others, ids) if others.shape == ids.shape else ids

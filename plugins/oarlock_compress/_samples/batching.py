@@ -79,7 +79,8 @@ class Batcher:
         part: NDArray[Any] = result[sample]
         if self.mask is None or not self.has_positions(output, result, batch):
             return part
-        return part[self.mask.real({self.mask.name: batch[self.mask.name][sample : sample + 1]})[0]]
+        real = self.mask.real({self.mask.name: batch[self.mask.name][sample : sample + 1]})
+        return part.compress(real[0], axis=0)
 
     def has_positions(self, output: int, result: NDArray[Any], batch: Arrays) -> bool:
         """Whether a result's second axis is the one that the mask covers, and not of that size by chance."""
@@ -115,7 +116,7 @@ class Batcher:
             for axis, (size, count) in enumerate(zip(shape, samples[name].shape, strict=True))
             if isinstance(size, Dim)
         }
-        found, computed = [1], set()
+        found, computed = [1], set[object]()
         for node in self._model.program().nodes:
             if any(value.kind == "feed" or value in computed for value in node.inputs):
                 computed.update(node.outputs)

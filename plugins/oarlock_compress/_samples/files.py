@@ -88,8 +88,8 @@ def _check_labels(path: str, labels: NDArray[Any], count: int) -> None:
         raise ValueError(f"the {LABELS!r} in {path} must be finite numbers, such as each class's index")
     if not labels.ndim or count not in (len(labels), 2 * len(labels)):
         raise ValueError(
-            f"the {LABELS!r} in {path} have the shape {list(labels.shape)}, but there are {count} samples; give "
-            "one for each sample, or for each pair of consecutive ones"
+            f"the {LABELS!r} in {path} have the shape {list(labels.shape)}, but there are {count} samples; "
+            "give one for each sample, or for each pair of consecutive ones"
         )
 
 

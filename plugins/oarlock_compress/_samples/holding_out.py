@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from oarlock_compress._samples.batching import Arrays
 
 _HELD_OUT_SHARE = 10  # one in this many, where no budget rests on them
-_SHARES = 0.35, 0.7  # that are held out for a budget: usually, and at most
+_USUALLY_HELD, _MOST_HELD = 0.35, 0.7  # shares, where one does
 _VALIDATION_SHARE = 0.2
 _FEWEST_SAMPLES = 16  # with fewer, full agreement comes by chance
 _POSITIONS_A_SAMPLE = 32  # of a long sample's results, this many count as one sample
@@ -77,7 +77,7 @@ class Samples:
         return int(count) // self.batcher.unit * self.batcher.unit
 
     def _distinct(self, name: str, samples: SampleSet, seen: set[bytes]) -> SampleSet:
-        """Deduplicated, also against those `seen`, since a leak into the held-out set inflates the agreement."""
+        """Deduplicated, also against those `seen`, since a leak into the held-out set hides drift."""
         require_variety([samples.arrays], self._mask, f"the samples in {name}")
         own, group, new = list(fingerprints(samples.arrays, self._mask)), samples.group, []
         for unit in range(len(samples)):
@@ -97,8 +97,8 @@ class Samples:
         sets = 1 + (held_out is None) + (validates and not by_labels)
         if calibration is not None and len(calibration) < (needed := sets * fewest if sets > 1 else 1):
             raise ValueError(
-                f"{len(calibration)} different samples are too few to calibrate on and to judge by, which takes "
-                f"at least {needed}; give a few hundred different samples of real data"
+                f"{len(calibration)} different samples are too few to calibrate on and to judge by, which "
+                f"takes at least {needed}; give a few hundred different samples of real data"
             )
         calibration, held_out = (
             None if one is None else self._usable(one) for one in (calibration, held_out)
@@ -107,7 +107,9 @@ class Samples:
             assert calibration is not None
             total, count = len(calibration), float(len(calibration) // _HELD_OUT_SHARE)
             if wanted:
-                count = min(wanted.held_out, np.clip(wanted.needed, *(share * total for share in _SHARES)))
+                count = min(
+                    wanted.held_out, max(min(wanted.needed, _MOST_HELD * total), _USUALLY_HELD * total)
+                )
             held_out, calibration = calibration.split(
                 max(self._whole(min(count, total - (sets - 1) * fewest)), fewest)
             )

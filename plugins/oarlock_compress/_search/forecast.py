@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 _UNKNOWN_POWER = 0.75, 0.25  # and how far off that may be
 _KNOWN_POWER_ERROR = 0.08
-_LEAST_AIM, _GREATEST_AIM = 0.25, 0.95  # of the budget
-_MARGIN = 0.35  # of an interval's upper half, so that most models that are aimed at are confirmed
+_LEAST_AIM, _GREATEST_AIM = 0.4, 0.95  # of the budget
+_MARGIN = 0.25  # of an interval's upper half, so that most models that are aimed at are confirmed
 _AMPLE = 0.3  # the upper half, as a share of the budget, at which more samples would add little
 
 
@@ -33,6 +33,11 @@ def samples_to_confirm(drift: Figure, budget: float) -> int | None:
     ratio = max((drift.high - drift.value) / (SLACK * budget - drift.value), 1.1)
     # A bound on what was never seen falls with the count, and not its root. Leave room to see a few.
     return _rounded(drift.samples * ratio * (ratio if drift.value else 2.5))
+
+
+def budget_to_confirm(drift: Figure) -> float:
+    """A little over the least, so that it still does once it is rounded."""
+    return 1.05 * max(drift.value, (drift.high or 0) / SLACK)
 
 
 def _rounded(count: float) -> int:
@@ -61,7 +66,7 @@ class Forecast:
         own, value, low, high = np.array(
             [[one.smooth, one.worst, one.drift.low, one.drift.high] for one in self._points]
         ).T[..., None]
-        centre = np.maximum(np.maximum(value, (low + high) / 2), 0)
+        centre = np.maximum(value + np.maximum(low + high - 2 * value, 0) / 8, 0)  # none seen is not none
         stretch = np.log(np.maximum(smooth, 1e-30) / own)
         factor = np.exp(self._power * stretch)
         variance = factor**2 * (((high - low) / 4) ** 2 + (self._power_error * stretch * centre) ** 2 + 1e-30)
@@ -74,7 +79,7 @@ class Forecast:
             return 0
         drift = min(self._points, key=lambda one: abs(one.worst - self._budget)).drift
         spread = ((drift.high or 0) - drift.value) * math.sqrt(drift.samples / self._held_out)
-        return spread * min(self._budget / max(drift.value, 1e-30), 1) ** self._power
+        return spread * math.pow(min(self._budget / max(drift.value, 1e-30), 1), self._power)
 
     def aim(self) -> float:
         """The greatest drift that the held-out samples are likely to confirm."""

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from oarlock_compress._samples.batching import Arrays
     from oarlock_quant.quantizing import Fit, Layers, Matrix, Site
 
-# Rows are added up in so many runs a batch. Errors that neighbours share then count, and there are many draws.
+# A batch's rows are added up in so many runs: errors that neighbours share count, and there are many draws.
 _DRAWS = 16
 
 
@@ -39,7 +39,10 @@ def measure_harm(
     harm = {
         matrix: {name: (fit.error or 0) ** 2 for name, fit in own.items()} for matrix, own in fits.items()
     }
-    program, effects = _recorded(layers, fits, judge)
+    try:
+        program, effects = _recorded(layers, fits, judge)
+    except NotImplementedError:  # an op has no gradient rule
+        return harm
     if not effects:
         return harm
     executor, names = static.Executor(), [str(spec.name) for spec in layers.model.input_spec]

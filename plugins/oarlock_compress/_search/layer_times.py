@@ -56,7 +56,7 @@ def measure_times(
 
 
 def _marks(layers: Layers) -> dict[str, Matrix]:
-    """Each layer's result in the original, which a plan may rename, and its weight, which it may transpose."""
+    """Each layer's result, which a plan may rename, and its weight, which a plan may transpose."""
     program, readers = layers.model.program(), defaultdict(list)
     for matrix in layers.matrices:
         for owner in matrix.owners:

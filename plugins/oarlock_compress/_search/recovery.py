@@ -14,7 +14,7 @@ from oarlock_compress._search.trainer import Trainer
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from oarlock_compress._search.bench import Bench
+    from oarlock_compress._search.context import Context
     from oarlock_quant.quantizing import Fit, Matrix
 
 _MOST_EPOCHS, _FEWEST_STEPS = 60, 3000  # past both, more training gains next to nothing
@@ -22,35 +22,36 @@ _AUGMENTATION = 0.3
 _REPORTS = 20
 
 
-def recovered(bench: Bench, fits: Mapping[Matrix, Fit], seconds: float) -> dict[Matrix, Fit] | None:
+def recovered(context: Context, fits: Mapping[Matrix, Fit], seconds: float) -> dict[Matrix, Fit] | None:
     """`fits` after about `seconds` of training, or `None` with a note on why they are best left."""
-    deadline, pruned = bench.clock.elapsed + seconds, bench.choices.pruned(fits)
+    deadline, pruned = context.clock.elapsed + seconds, context.choices.pruned(fits)
     if not pruned:
         return None
     if seconds <= 0:
-        return bench.note("There was no time for recovery; allow more minutes.")
-    before = bench.validate(fits).smooth
-    bench.forget()
-    bench.progress("recovering", 0, 100)
-    trainer = Trainer(bench.choices.layers, fits, pruned, bench.judge)
+        context.note("There was no time for recovery; allow more minutes.")
+        return None
+    before = context.validate(fits).smooth
+    context.forget()
+    context.progress("recovering", 0, 100)
+    trainer = Trainer(context.choices.layers, fits, pruned, context.judge)
     if not trainer.can_train:
-        return bench.note("There was no recovery, since no gradient reaches the pruned layers.")
-    seen = _train(bench, trainer, deadline)
-    trained = {**fits, **trainer.results(bench.choices.recipes)}
-    if not (after := bench.validate(trained).smooth) < before:
-        return bench.note(
-            f"Recovery on {seen:,} samples did no better on the validation ones, and was dropped."
-        )
-    bench.note(
+        context.note("There was no recovery, since no gradient reaches the pruned layers.")
+        return None
+    seen = _train(context, trainer, deadline)
+    trained = {**fits, **trainer.results(context.choices.recipes)}
+    if not (after := context.validate(trained).smooth) < before:
+        context.note(f"Recovery on {seen:,} samples did no better on the validation ones, and was dropped.")
+        return None
+    context.note(
         f"Recovery on {seen:,} samples cut the divergence on the validation ones by {1 - after / before:.0%}."
     )
     return trained
 
 
-def _train(bench: Bench, trainer: Trainer, deadline: float) -> int:
+def _train(context: Context, trainer: Trainer, deadline: float) -> int:
     """How many samples it saw, counting repeats."""
-    clock, samples, random = bench.clock, bench.calibration.arrays, np.random.default_rng(0)
-    epochs = (bench.epoch(random, _AUGMENTATION) for _ in itertools.count())
+    clock, samples, random = context.clock, context.calibration.arrays, np.random.default_rng(0)
+    epochs = (context.epoch(random, _AUGMENTATION) for _ in itertools.count())
     seen, done, start = 0, 0.0, math.nan
     for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
         is_finite = trainer.step(batch, done)
@@ -61,5 +62,5 @@ def _train(bench: Bench, trainer: Trainer, deadline: float) -> int:
         if done >= 1 or not is_finite:
             break
         if int(done * _REPORTS) > int(previous * _REPORTS):
-            bench.progress("recovering", int(100 * done), 100)
+            context.progress("recovering", int(100 * done), 100)
     return seen

@@ -17,10 +17,10 @@ from oarlock_compress import _timing
 from oarlock_compress._options import SLACK
 from oarlock_compress._outcome import Point
 from oarlock_compress._recipes import INT8, Calibration
-from oarlock_compress._search.forecast import Forecast, is_confirmed, samples_to_confirm
+from oarlock_compress._search.forecast import Forecast, budget_to_confirm, is_confirmed, samples_to_confirm
 from oarlock_compress._search.harm import measure_harm
 from oarlock_compress._search.ladder import Ladder
-from oarlock_compress._search.layer_times import measure_times
+from oarlock_compress._search.layer_times import FLOAT, measure_times
 from oarlock_compress._search.recovery import recovered
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from oarlock_compress._outcome import Figure
     from oarlock_compress._samples.batching import Arrays
     from oarlock_compress._samples.sets import SampleSet
-    from oarlock_compress._search.bench import Bench
+    from oarlock_compress._search.context import Context
     from oarlock_quant.quantizing import Fit, Matrix
 
     Fits = dict[Matrix, Fit]
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _DRAFTING, _PROBING, _FITTING = 0.14, 0.025, 0.2  # shares of the whole time
 _PROBED_BATCHES = 3, 48  # at least, and at most
 _FITTING_GAIN, _RECOVERY_GAIN = 2.5, 1.6  # by how much each may be hoped to cut the smooth measure
-_LOOKS, _ATTEMPTS, _RETREAT = 3, 3, 0.7
+_LOOKS, _ATTEMPTS, _RETREAT = 3, 3, 0.65
 NOVELTY = 0.15  # how far samples are perturbed, to be like new ones
 _SAME_TIME = 0.01
 _FASTER = 1.03  # less may be noise
@@ -63,7 +63,9 @@ class _Family:
         harms = np.array(self.ladder.harms)
         rungs = sorted(rung for rung, one in self.smooth.items() if 0 < one < math.inf)
         errors = np.log([self.smooth[rung] / harms[rung] for rung in rungs])
-        expected = harms * np.exp(np.interp(np.log(harms), np.log(harms[rungs]), errors) if rungs else 0)
+        expected: NDArray[np.float64] = harms * np.exp(
+            np.interp(np.log(harms), np.log(harms[rungs]), errors) if rungs else 0
+        )
         expected[
             min((rung for rung, one in self.smooth.items() if one == math.inf), default=len(harms)) :
         ] = 1e30
@@ -78,10 +80,12 @@ class Search:
     """
 
     def __init__(
-        self, bench: Bench, held_out: SampleSet, workload: Sequence[Sequence[Arrays]], budget: float
+        self, context: Context, held_out: SampleSet, workload: Sequence[Sequence[Arrays]], budget: float
     ) -> None:
-        self._bench, self._held_out, self._workload, self._budget = bench, held_out, workload, budget
-        self._forecast = Forecast(budget, getattr(bench.judge.gauges[0].metric, "power", None), len(held_out))
+        self._context, self._held_out, self._workload, self._budget = context, held_out, workload, budget
+        self._forecast = Forecast(
+            budget, getattr(context.judge.gauges[0].metric, "power", None), len(held_out)
+        )
         self.best: Fits | None = None
         self.tried: list[Point] = []
         self._best_time = math.inf
@@ -90,22 +94,24 @@ class Search:
         self._was_slower = False
 
     def run(self) -> None:
-        bench, choices, total = self._bench, self._bench.choices, self._bench.clock.total
-        if len(self._held_out) * bench.sample_seconds < 0.05 * total and bench.judge.keeps(self._held_out):
+        context, choices, total = self._context, self._context.choices, self._context.clock.total
+        if len(self._held_out) * context.sample_seconds < 0.05 * total and context.judge.keeps(
+            self._held_out
+        ):
             # Something to write, should the job be cut short.
             plain = choices.fit(choices.allowed([INT8]), Calibration(), lambda *_: None, is_draft=True)
             self._confirm({matrix: own[INT8] for matrix, own in plain.items()}, 1)
             del plain
-        drafts = bench.fit("drafting", choices.allowed(choices.recipes), _DRAFTING * total, is_draft=True)
-        if bench.clock.free < 6 * self._confirming_seconds:
+        drafts = context.fit("drafting", choices.allowed(choices.recipes), _DRAFTING * total, is_draft=True)
+        if context.clock.free < 6 * self._confirming_seconds:
             self._confirm({matrix: own[INT8] for matrix, own in drafts.items() if INT8 in own}, 0.99)
-            bench.note("There was no time to search; allow more minutes.")
+            context.note("There was no time to search; allow more minutes.")
             return
-        bench.forget()
-        bench.progress("timing layers", 0, 1)
+        context.forget()
+        context.progress("timing layers", 0, 1)
         self._times, self._whole = measure_times(choices.layers, drafts, self._workload)
-        bench.progress("probing layers", 0, 1)
-        self._harms = measure_harm(choices.layers, drafts, bench.judge, self._probed())
+        context.progress("probing layers", 0, 1)
+        self._harms = measure_harm(choices.layers, drafts, context.judge, self._probed())
         gc.collect()  # a Program's cycles hold its plan's memory
         family = self._family(drafts)
         del drafts
@@ -116,16 +122,24 @@ class Search:
             )  # a calibrated one may replace it
         if family.ladder.top:
             self._settle(family)
+            self._try_int8(family)
             self._improve(family)
 
+    def _try_int8(self, family: _Family) -> None:
+        """Where few samples make the search timid, they may still confirm int8 throughout."""
+        fits = {matrix: own[INT8] for matrix, own in family.fits.items() if INT8 in own}
+        time = self._time_of(fits)
+        if time < self._best_time * (1 - _SAME_TIME) and self._context.clock.free > self._confirming_seconds:
+            self._confirm(fits, time)
+
     def _probed(self) -> Iterator[Arrays]:
-        bench, (fewest, most) = self._bench, _PROBED_BATCHES
+        context, (fewest, most) = self._context, _PROBED_BATCHES
         random, deadline = np.random.default_rng(0), math.inf
-        epochs = (bench.epoch(random, NOVELTY) for _ in range(most))
+        epochs = (context.epoch(random, NOVELTY) for _ in range(most))
         for count, batch in enumerate(itertools.islice(itertools.chain.from_iterable(epochs), most), 1):
             yield batch
-            deadline = min(deadline, bench.clock.elapsed + _PROBING * bench.clock.total)
-            if bench.clock.free < 0 or (count >= fewest and bench.clock.elapsed > deadline):
+            deadline = min(deadline, context.clock.elapsed + _PROBING * context.clock.total)
+            if context.clock.free < 0 or (count >= fewest and context.clock.elapsed > deadline):
                 return
 
     def _family(self, fits: Alternatives, is_recovered: bool = False) -> _Family:
@@ -133,19 +147,21 @@ class Search:
         return _Family(Ladder(self._times, harms, self._whole), fits, is_recovered)
 
     def _time_of(self, fits: Fits) -> float:
-        savings = (max(self._times[one].values()) - self._times[one][fit.recipe] for one, fit in fits.items())
+        savings = (self._times[one][FLOAT] - self._times[one][fit.recipe] for one, fit in fits.items())
         return 1 - sum(savings) / self._whole
 
     def _improve(self, drafted: _Family) -> None:
-        """Prune more than the budget allows so far, fit that with care, recover it, and undo what is too much."""
-        bench, choices = self._bench, self._bench.choices
+        """Prune past the budget, fit that with care, recover it, and undo what is still too much."""
+        context, choices = self._context, self._context.choices
         hoped = drafted.at(self._highest(drafted, self._forecast.aim(), _FITTING_GAIN * _RECOVERY_GAIN))
         if not (pruned := choices.pruned(hoped)):
             return
         if (
-            seconds := min(_FITTING * bench.clock.total, (bench.clock.free - self._settling_seconds()) / 2)
+            seconds := min(
+                _FITTING * context.clock.total, (context.clock.free - self._settling_seconds()) / 2
+            )
         ) <= 0:
-            bench.note("There was no time to refit or recover the pruned layers; allow more minutes.")
+            context.note("There was no time to refit or recover the pruned layers; allow more minutes.")
             return
         plain = {
             matrix: {name: fit for name, fit in own.items() if not choices.recipes[name].prunes}
@@ -164,18 +180,20 @@ class Search:
             for one in choices.layers.matrices
             if one in pruned
         }
-        for matrix, own in bench.fit("pruning", wanted, seconds).items():
+        for matrix, own in context.fit("pruning", wanted, seconds).items():
             hoped[matrix] = own.get(hoped[matrix].recipe, hoped[matrix])
         self._settle(fitted := family_of(hoped, False))
         hoped = fitted.at(self._highest(fitted, self._forecast.aim(), _RECOVERY_GAIN))
         if trained := recovered(
-            bench, hoped, bench.clock.free - self._settling_seconds() - bench.validating_seconds
+            context, hoped, context.clock.free - self._settling_seconds() - context.validating_seconds
         ):
             self._settle(family_of(trained, True))
 
     def _settling_seconds(self) -> float:
         return (
-            _LOOKS * self._bench.validating_seconds + 2 * self._confirming_seconds + _LOOKS * _timing.SECONDS
+            _LOOKS * self._context.validating_seconds
+            + 2 * self._confirming_seconds
+            + _LOOKS * _timing.SECONDS
         )
 
     def _highest(self, family: _Family, aim: float, gain: float = 1) -> int:
@@ -184,15 +202,15 @@ class Search:
         return max(int(is_over.argmax()) - 1, 0) if is_over.any() else family.ladder.top
 
     def _settle(self, family: _Family) -> None:
-        """Find the fastest rung that should be within the budget, and retreat from it until one is confirmed."""
-        bench, times, rung = self._bench, family.ladder.times, family.ladder.top
+        """Find the fastest rung that should be within the budget, and retreat until one is confirmed."""
+        context, times, rung = self._context, family.ladder.times, family.ladder.top
         for look in range(_LOOKS):
             if not rung or any(abs(times[rung] / times[one] - 1) < _SAME_TIME for one in family.smooth):
                 break
-            if bench.clock.free < bench.validating_seconds + self._confirming_seconds and family.smooth:
+            if context.clock.free < context.validating_seconds + self._confirming_seconds and family.smooth:
                 break
-            bench.progress("searching", look, _LOOKS)
-            self._forecast.add(measured := bench.validate(family.at(rung)))
+            context.progress("searching", look, _LOOKS)
+            self._forecast.add(measured := context.validate(family.at(rung)))
             family.smooth[rung] = measured.smooth
             self.tried.append(Point(1 / times[rung], measured.worst, family.is_recovered))
             rung = self._highest(family, self._forecast.aim())
@@ -201,24 +219,24 @@ class Search:
             rung = self._highest(family, aim)
             if not rung or times[rung] > self._best_time * (1 + 1e-6):
                 return
-            if self.best is not None and bench.clock.free < self._confirming_seconds:
+            if self.best is not None and context.clock.free < self._confirming_seconds:
                 return
             if self._confirm(family.at(rung), times[rung]):
                 return
             aim = _RETREAT * min(aim, float(self._forecast.drift(family.expected())[rung]))
 
     def _confirm(self, fits: Fits, time: float) -> bool:
-        bench, start = self._bench, self._bench.clock.elapsed
-        bench.progress("confirming", 0, 1)
-        model = bench.built(fits).model
-        measured = bench.judge.measure(model, self._held_out)
+        context, start = self._context, self._context.clock.elapsed
+        context.progress("confirming", 0, 1)
+        model = context.built(fits).model
+        measured = context.judge.measure(model, self._held_out)
         if not (passes := is_confirmed(measured, self._budget)):
             self._refused.append(attrs.evolve(measured.drift, value=measured.worst))
-        elif not (passes := _timing.speedup(bench.choices.layers.model, model, self._workload) > _FASTER):
+        elif not (passes := _timing.speedup(context.choices.layers.model, model, self._workload) > _FASTER):
             self._was_slower = True
         else:
             self.best, self._best_time = fits, time
-        self._confirming_seconds = bench.clock.elapsed - start
+        self._confirming_seconds = context.clock.elapsed - start
         return passes
 
     def advice(self) -> list[str]:
@@ -227,12 +245,13 @@ class Search:
         faster = sorted((one for one in self.tried if one.speedup * best > 1.05), key=lambda one: one.drift)
         if faster and (ample := self._forecast.ample_samples()):
             lines.append(
-                f"{count:,} held-out samples can confirm only a part of the budget; about {ample - count:,} more "
-                "would let nearly all of it be used."
+                f"{count:,} held-out samples can confirm only a part of the budget; about "
+                f"{ample - count:,} more would let nearly all of it be used."
             )
         faster = [one for one in faster if self._budget < one.drift < math.inf]
+        speed = "this speed" if self.best else "the original's speed"
         offers = [
-            f"{one.speedup * best:.2f}× {'this' if self.best else 'the original'} speed at about {1.2 * one.drift:.2g}"
+            f"{one.speedup * best:.2f}x {speed} at about {1.2 * one.drift:.2g}"
             for one in faster
             if not any(other.drift < one.drift and other.speedup * 1.05 > one.speedup for other in faster)
         ]
@@ -243,7 +262,7 @@ class Search:
     def failure(self) -> ValueError:
         """Why there is no `best`."""
         budget, lines = self._budget, []
-        if self._refused:
+        if self._refused and not self._was_slower:
             drift = min(self._refused, key=lambda one: one.high or 0)
             lines.append(
                 f"no faster model could be confirmed within the budget of {budget:g}. For the closest, the "
@@ -251,16 +270,14 @@ class Search:
             )
             if needed := samples_to_confirm(drift, budget):
                 lines.append(f"About {needed - drift.samples:,} more held-out samples would confirm it.")
-            lines.append(
-                f"A budget of {1.05 * max(drift.value, (drift.high or 0) / SLACK):.2g} would admit it."
-            )
+            lines.append(f"A budget of {budget_to_confirm(drift):.2g} would admit it.")
         elif self._was_slower:
             lines.append(
                 "no compressed form is faster than the original here, whatever the budget. Small layers gain "
-                "nothing from int8, and its kernels need the `native` extra. A recipe compresses it regardless."
+                "nothing from int8, and its kernels need the `native` extra. A recipe compresses it anyway."
             )
         else:
             lines.append(f"no faster model was found within the budget of {budget:g}.")
         return ValueError(
-            " ".join(["nothing was written, since", *lines, *self.advice(), *self._bench.notes])
+            " ".join(["nothing was written, since", *lines, *self.advice(), *self._context.notes])
         )

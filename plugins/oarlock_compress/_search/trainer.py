@@ -43,7 +43,7 @@ _GATE, _BALANCE = "recovery.gate", "recovery.balance"
 
 
 class _RelativeAdam(oarlock.optimizer.Adam):
-    """Each output steps in proportion to its weights, whose sizes differ widely once BatchNorm is folded in."""
+    """Each output steps in proportion to its weights, which a folded BatchNorm makes differ widely."""
 
     def __init__(self, scales: Mapping[Tensor, Tensor]) -> None:
         super().__init__(0.0, beta2=0.99, epsilon=1e-12, parameters=list(scales))
@@ -87,7 +87,10 @@ class Trainer:
             static.Executor(),
             static.Scope(),
         )
-        self._step = self._prepared(judge)
+        try:
+            self._step = self._prepared(judge)
+        except NotImplementedError:  # an op has no gradient rule
+            self._step = None
         self.can_train = self._step is not None
         self._losses: NDArray[np.float64] | None = None
         self._steps = 0

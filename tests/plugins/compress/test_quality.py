@@ -204,7 +204,8 @@ def test_latency_is_on_the_samples_shapes_and_beside_onnxruntime(name, monkeypat
 
 @pytest.mark.parametrize(("options", "sizes"), [("", (1, 128, 129)), ("--size s=4 --size t=20", (4, 16, 20))])
 def test_bench_steps_a_decoder(options, sizes):
-    text = """g (int64[n, s] ids, float[n, t] mask, float[n, 1, p, 8] past) => (float[n, 1, 8] y, float[n, 1, q, 8] now) {
+    text = """g (int64[n, s] ids, float[n, t] mask, float[n, 1, p, 8] past)
+        => (float[n, 1, 8] y, float[n, 1, q, 8] now) {
         rows = Gather(table, ids)
         new = Unsqueeze(rows, one)
         now = Concat<axis=2>(past, new)

@@ -191,6 +191,18 @@ def test_recovery_that_does_harm_is_dropped(monkeypatch):
     assert small.report.drift.value < 0.3
 
 
+def test_an_op_without_a_gradient_rule():
+    cube = oarlock.extension.Op("test.cube", lambda x: x, decomposition=lambda x: x.detach() ** 3)
+
+    class Cubing(nn.Layer):
+        def forward(self, x):
+            return cube(x)
+
+    small = oarlock.compress(network(Cubing()), rows(300), budget=0.9)
+    assert set(patterns(small)) != {"dense"}
+    assert "no gradient reaches" in " ".join(small.report.notes)
+
+
 def test_an_output_without_gradients():
     class Deciding(nn.Sequential):
         def forward(self, x):
@@ -306,7 +318,7 @@ def test_a_layers_harm_is_what_changing_it_alone_does(last):
 def test_the_profile_finds_every_layer_in_every_recipe(name):
     layers, fits, _ = drafted(oarlock.onnx.load(exported(name)), samples := feed_for(name, 4))
     times, whole = measure_times(layers, fits, [[samples]])
-    assert all(0 < one for own in times.values() for one in own.values())
+    assert all(one > 0 for own in times.values() for one in own.values())
     assert sum(own["float32"] for own in times.values()) < whole
 
 

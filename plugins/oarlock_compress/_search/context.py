@@ -28,7 +28,7 @@ _FEWEST_CALIBRATED, _MOST_CALIBRATED = 4, 2048
 
 
 @attrs.define
-class Bench:
+class Context:
     """
     Attributes:
         sample_seconds: What the original takes for one sample.

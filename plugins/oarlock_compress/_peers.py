@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -45,11 +46,23 @@ def peer_timings(
         for group, calls in enumerate(groups):
             for number, call in enumerate(calls):
                 np.savez(folder / f"{group}-{number:04}.npz", *call.values())
-        request = {"source": str(source), "folder": name, "names": list(groups[0][0]), "groups": len(groups)}
-        # Without -P, a file in the user's folder could stand in for a module.
-        command = [sys.executable, "-P", "-m", __name__, json.dumps(request | {"seconds": _timing.SECONDS})]
+        request = {
+            "source": str(source.resolve()),
+            "folder": name,
+            "names": list(groups[0][0]),
+            "groups": len(groups),
+        }
+        command = [sys.executable, "-m", __name__, json.dumps(request | {"seconds": _timing.SECONDS})]
         try:
-            ended = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=False)
+            ended = subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                timeout=seconds,
+                check=False,
+                cwd=name,
+                env=os.environ | {"TMPDIR": name},
+            )
             failure = ended.returncode and ended.stderr.strip().rpartition("\n")[2][:200]
         except subprocess.TimeoutExpired:
             failure = "there was no time left"
@@ -67,8 +80,11 @@ def _quantized(source: str, folder: Path, calls: list[Arrays]) -> str:
     import onnx
     from onnxruntime import quantization
 
-    target = folder / "int8.onnx"
-    kinds = [node.op_type for node in onnx.load(source, load_external_data=False).graph.node]
+    model, target = onnx.load(source), folder / "int8.onnx"
+    kinds = [node.op_type for node in model.graph.node]
+    # It writes and deletes files beside its input, so it must not be given the user's own.
+    onnx.save(model, source := str(folder / "copy.onnx"), save_as_external_data=True, location="copy.data")
+    del model
     if kinds.count("Conv") > kinds.count("MatMul") + kinds.count("Gemm"):
         quantization.quant_pre_process(source, prepared := folder / "prepared.onnx", skip_symbolic_shape=True)
         feeds = iter(calls[:8])

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from oarlock_hookspecs import Recipe
     from oarlock_quant.quantizing import Fit, Matrix, Rewritten
 
-_DRAFTING_PASSES, _FITTING_PASSES = 6, 13  # a calibration walk takes about as long as so many forward passes
-_SAMPLING_SHARE = 0.35  # of a walk's time; the rest goes to solving
+# A calibration walk takes about as long as so many forward passes, and more for each layer that it corrects.
+_WALKING_PASSES, _DRAFTING_PASSES, _CORRECTING_PASSES = 3, 3, 10
+_SAMPLING_SHARE = 0.4  # of a walk's time; the rest goes to solving
 _FEWEST_CALIBRATED, _MOST_CALIBRATED = 4, 2048
 
 
@@ -59,7 +60,8 @@ class Context:
     ) -> dict[Matrix, dict[str, Fit]]:
         """On as many samples as suit `seconds`. Layers that a walk has not reached by twice that get none."""
         self._last, batcher = None, self.judge.batcher
-        passes = _DRAFTING_PASSES if is_draft else _FITTING_PASSES
+        share = len(wanted) / len(self.choices.layers.matrices) if wanted else 0
+        passes = _WALKING_PASSES + share * (_DRAFTING_PASSES if is_draft else _CORRECTING_PASSES)
         count = _SAMPLING_SHARE * seconds / (passes * self.sample_seconds)
         count = math.ceil(min(max(count, _FEWEST_CALIBRATED), _MOST_CALIBRATED) / batcher.unit) * batcher.unit
         deadline = self.clock.elapsed + min(2 * seconds, self.clock.free)

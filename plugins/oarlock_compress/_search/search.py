@@ -43,6 +43,7 @@ _FITTING_GAIN, _RECOVERY_GAIN = 2.5, 1.6  # by how much each may be hoped to cut
 _LOOKS, _ATTEMPTS, _RETREAT = 3, 3, 0.65
 NOVELTY = 0.15  # how far samples are perturbed, to be like new ones
 _SAME_TIME = 0.01
+_WORTH_OFFERING = 1.08
 _FASTER = 1.03  # less may be noise
 
 
@@ -92,6 +93,7 @@ class Search:
         self._refused: list[Figure] = []
         self._confirming_seconds = 0.0
         self._was_slower = False
+        self._drafted: _Family | None = None
 
     def run(self) -> None:
         context, choices, total = self._context, self._context.choices, self._context.clock.total
@@ -113,7 +115,7 @@ class Search:
         context.progress("probing layers", 0, 1)
         self._harms = measure_harm(choices.layers, drafts, context.judge, self._probed())
         gc.collect()  # a Program's cycles hold its plan's memory
-        family = self._family(drafts)
+        family = self._drafted = self._family(drafts)
         del drafts
         self._was_slower |= not family.ladder.top
         if self.best is not None:
@@ -241,22 +243,29 @@ class Search:
 
     def advice(self) -> list[str]:
         """What more samples, or a wider budget, would buy."""
-        lines, count, best = [], len(self._held_out), min(self._best_time, 1)
-        faster = sorted((one for one in self.tried if one.speedup * best > 1.05), key=lambda one: one.drift)
-        if faster and (ample := self._forecast.ample_samples()):
+        if (drafted := self._drafted) is None:
+            return []
+        speeds, lines, count = (
+            min(self._best_time, 1) / np.array(drafted.ladder.times),
+            [],
+            len(self._held_out),
+        )
+        if speeds[-1] < _WORTH_OFFERING:
+            return []
+        if ample := self._forecast.ample_samples():
             lines.append(
                 f"{count:,} held-out samples can confirm only a part of the budget; about "
                 f"{ample - count:,} more would let nearly all of it be used."
             )
-        faster = [one for one in faster if self._budget < one.drift < math.inf]
-        speed = "this speed" if self.best else "the original's speed"
-        offers = [
-            f"{one.speedup * best:.2f}x {speed} at about {1.2 * one.drift:.2g}"
-            for one in faster
-            if not any(other.drift < one.drift and other.speedup * 1.05 > one.speedup for other in faster)
-        ]
+        drifts, offers = self._forecast.drift(drafted.expected()), []
+        for rung in dict.fromkeys([int(np.argmax(speeds >= _WORTH_OFFERING)), drafted.ladder.top]):
+            if self._budget < drifts[rung] < 1e9:
+                offers.append(f"{speeds[rung]:.2f}x for a drift of about {drifts[rung]:.2g}")
         if offers:
-            lines.append(f"A wider budget would buy {', or '.join(dict.fromkeys([offers[0], offers[-1]]))}.")
+            base = "this model" if self.best else "the original"
+            lines.append(
+                f"A wider budget would buy, against {base} and before recovery, {', or '.join(offers)}."
+            )
         return lines
 
     def failure(self) -> ValueError:

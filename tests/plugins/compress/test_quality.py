@@ -1,6 +1,8 @@
 """What an output is taken to be, and the report's figures against NumPy, SciPy and scikit-learn."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,7 +191,10 @@ def test_students_t(count):
 def test_latency_is_on_the_samples_shapes_and_beside_onnxruntime(name, monkeypatch):
     monkeypatch.setattr("oarlock_compress._timing._CALLS", (8, 8))
     np.savez("samples.npz", **feed_for(name, 40))
-    outcome = data(f"compress {exported(name)} --recipe int8 --held-out samples.npz -o small.oarlock")
+    shutil.copy(exported(name), "model.onnx")
+    Path("model-inferred.onnx").write_text("a name that onnxruntime uses for a file of its own")
+    outcome = data("compress model.onnx --recipe int8 --held-out samples.npz -o small.oarlock")
+    assert len(list(Path().iterdir())) == 4
     single, batched = outcome["latency"]
     assert (single["shapes"] > 1) == name.startswith("bert")
     assert {shape[0] for shape in batched["inputs"].values()} == {8}

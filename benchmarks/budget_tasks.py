@@ -159,6 +159,14 @@ class Perplexity(_Reporting, tasks.Perplexity):
         self.samples = self.everything
 
 
+class PerplexityWithMoreText(Perplexity):
+    """Recovering every block takes more text than the training file has."""
+
+    def __init__(self, name, data):
+        super().__init__(name, data)
+        self.samples = {key: np.concatenate([one, self.later[key]]) for key, one in self.everything.items()}
+
+
 class Replies(Perplexity):
     def __init__(self, name, data):
         super().__init__(name, data)

@@ -34,13 +34,13 @@ class Case(NamedTuple):
 
 CASES = {
     "distilbert": Case("distilbert", tasks.Sentiment),
-    "distilbert-wide": Case("distilbert", tasks.Sentiment, "--budget 0.06"),
+    "distilbert-wide": Case("distilbert", tasks.Sentiment, "--budget 0.06 --minutes 5"),
     "minilm": Case("minilm", tasks.Similarity),
-    "minilm-spearman": Case("minilm", tasks.LabelledSimilarity, "--metric spearman --budget 0.5"),
+    "minilm-spearman": Case("minilm", tasks.LabelledSimilarity, "--metric spearman --budget 0.5 --minutes 5"),
     "resnet50": Case("resnet50", tasks.Images, "--budget 0.04"),
-    "squad": Case("squad", tasks.Answers, "--budget 0.05"),
+    "squad": Case("squad", tasks.Answers, "--budget 0.05 --minutes 6"),
     "smollm2": Case("smollm2", tasks.Replies, "--budget 0.03"),
-    "distilgpt2": Case("distilgpt2", tasks.Perplexity, "--recipe 2:4-int8 --minutes 10"),
+    "distilgpt2": Case("distilgpt2", tasks.PerplexityWithMoreText, "--recipe 2:4-int8 --minutes 20"),
 }
 
 

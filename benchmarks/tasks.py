@@ -109,6 +109,8 @@ class Perplexity(Task):
 
         self.calibration, self.held_out = rows(train, 0, min(limit or 32, 32)), rows(train, 32, 2)
         self.everything = rows(train, 0, len(train) // 512)
+        # Other articles than the scored ones, which end long before.
+        self.later = rows(test, 64, len(test) // 512 - 64)
         self.tests = [rows(test, row, 1) for row in range(16)[:limit]]
 
     def answer(self, logits, test):

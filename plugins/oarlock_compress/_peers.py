@@ -83,7 +83,7 @@ def _quantized(source: str, folder: Path, calls: list[Arrays]) -> str:
     model, target = onnx.load(source), folder / "int8.onnx"
     kinds = [node.op_type for node in model.graph.node]
     # It writes and deletes files beside its input, so it must not be given the user's own.
-    onnx.save(model, source := str(folder / "copy.onnx"), save_as_external_data=True, location="copy.data")
+    onnx.save(model, source := str(folder / "copy.onnx"))
     del model
     if kinds.count("Conv") > kinds.count("MatMul") + kinds.count("Gemm"):
         quantization.quant_pre_process(source, prepared := folder / "prepared.onnx", skip_symbolic_shape=True)

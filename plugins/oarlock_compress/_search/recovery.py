@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from oarlock_quant.quantizing import Fit, Matrix
 
 _MOST_EPOCHS, _FEWEST_STEPS = 60, 3000  # past both, more training gains next to nothing
-_AUGMENTATION = 0.3
+_AUGMENTATION, _EPOCHS_TO_VARY = 0.3, 6
 _REPORTS = 20
 
 
@@ -51,7 +51,10 @@ def recovered(context: Context, fits: Mapping[Matrix, Fit], seconds: float) -> d
 def _train(context: Context, trainer: Trainer, deadline: float) -> int:
     """How many samples it saw, counting repeats."""
     clock, samples, random = context.clock, context.calibration.arrays, np.random.default_rng(0)
-    epochs = (context.epoch(random, _AUGMENTATION) for _ in itertools.count())
+    # Samples are varied as they repeat. A classifier's are from the start, since it is sure of most of them.
+    first = _EPOCHS_TO_VARY if any(one.output.kind == "choices" for one in context.judge.gauges) else 0
+    strengths = (_AUGMENTATION * min(epoch / _EPOCHS_TO_VARY, 1) for epoch in itertools.count(first))
+    epochs = (context.epoch(random, strength) for strength in strengths)
     seen, done, start = 0, 0.0, math.nan
     for step, batch in enumerate(itertools.chain.from_iterable(epochs), 1):
         is_finite = trainer.step(batch, done)

@@ -189,7 +189,10 @@ class Search:
         if trained := recovered(
             context, hoped, context.clock.free - self._settling_seconds() - context.validating_seconds
         ):
+            before = self.best
             self._settle(family_of(trained, True))
+            if self.best is before or not choices.pruned(self.best or {}):
+                context.note("That was not enough to confirm a faster model, so no layer here is recovered.")
 
     def _settling_seconds(self) -> float:
         return (

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 _RATE, _INPUTS, _STEPS = 1.2e-3, 1536, 150
 _LENGTH_FACTORS = 0.6, 2.5  # at least, and at most
 _WARM_UP, _BLOCKWISE = 0.08, 0.15  # shares of the run
-_BALANCE_OF_LOSSES = 3, 1  # the blocks', whose gradients are the less noisy, and the outputs'
+# The blocks' errors, against the outputs' divergence. One answer a sample makes a noisy gradient.
+_BLOCK_WEIGHTS = {"choices": 3, "tokens": 0.5}
 _GATE, _BALANCE = "recovery.gate", "recovery.balance"
 
 
@@ -94,6 +95,7 @@ class Trainer:
         self.can_train = self._step is not None
         self._losses: NDArray[np.float64] | None = None
         self._steps = 0
+        self._block_weight = max(_BLOCK_WEIGHTS.get(one.output.kind, 1) for one in judge.gauges)
 
     def _prepared(self, judge: Judge) -> Any:
         model, mask = self._layers.model, judge.batcher.mask
@@ -140,7 +142,7 @@ class Trainer:
         )
         feed = {
             _GATE: np.float32(done >= _BLOCKWISE),
-            _BALANCE: (balance * _BALANCE_OF_LOSSES).astype(np.float32),
+            _BALANCE: (balance * [self._block_weight, 1]).astype(np.float32),
         }
         (losses,) = self._step(batch | feed, scope=self._scope)
         self._losses = (

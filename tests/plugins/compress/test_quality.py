@@ -109,7 +109,10 @@ def test_an_embeddings_figures():
         interval, abs=float(stats.sem(cosines)) / 2
     )
     assert outcome["agreement"][0]["same_top_choice"] is None
-    assert outcome["verdict"].startswith("Not a drop-in replacement: small.oarlock is")
+    assert outcome["verdict"].startswith("A drop-in replacement: small.oarlock is")
+    assert cosines.mean() > 0.99
+    rough = pruned(lambda self, h, mask: self.norm(h), samples, "--keep 1:8")
+    assert rough["verdict"].startswith("Not a drop-in replacement")
     assert all(
         one["samples"] == 100 and (one["bound"] or one["low"] <= one["high"]) for one in found.values()
     )

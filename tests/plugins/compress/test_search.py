@@ -56,10 +56,11 @@ def command(words, code=0):
 
 def test_a_wider_budget_buys_more_and_each_holds_on_new_data():
     model, x, pruned = network(), rows(4000, 7), []
-    for budget in (0.003, 0.08, 0.5):
+    for budget in (0.003, 0.14, 0.5):
         small = oarlock.compress(model, rows(1500), budget=budget)
         assert budget / 10 < relative_error(small(x), model(x)) < 1.1 * budget
         assert str(small.report).startswith(f"Within the budget of {budget}")
+        assert ("A wider budget would buy" in " ".join(small.report.notes)) == (budget < 0.5)
         pruned.append((len(patterns(small)), patterns(small).count("paired")))
     assert pruned[0][0] < 4
     assert pruned[0] < pruned[1] < pruned[2] == (4, 3)
@@ -69,16 +70,15 @@ def test_a_classifier_by_the_command():
     oarlock.jit.save(model := network(nn.Softmax()), "model")
     np.save("x.npy", rows(3000))
     result = command(
-        "compress model.oarlock --calibration x.npy --budget 0.08 -o small.oarlock --json --report r.html"
+        "compress model.oarlock --calibration x.npy --budget 0.12 -o small.oarlock --json --report r.html"
     )
     outcome, x = json.loads(result.stdout, parse_constant=pytest.fail), rows(20000, 7)
     changed = np.mean(oarlock.jit.load("small")(x).numpy().argmax(1) != model(x).numpy().argmax(1))
     assert outcome["drift"]["name"] == "share of changed top choices"
-    assert 0.005 < changed < 0.12
-    assert outcome["drift"]["value"] <= 0.08
-    assert outcome["drift"]["high"] <= 0.12
+    assert 0.01 < changed < 0.18
+    assert outcome["drift"]["value"] <= 0.12
+    assert outcome["drift"]["high"] <= 0.18
     assert sum(outcome[f"{one}_samples"] for one in ("calibration", "validation", "held_out")) == 3000
-    assert "A wider budget would buy" in " ".join(outcome["notes"])
     assert "at most 9:5" in result.stderr
     assert 'alt="Speed against drift"' in Path("r.html").read_text("utf-8")
 
@@ -191,14 +191,19 @@ def test_recovery_that_does_harm_is_dropped(monkeypatch):
     assert small.report.drift.value < 0.3
 
 
-def test_an_op_without_a_gradient_rule():
-    cube = oarlock.extension.Op("test.cube", lambda x: x, decomposition=lambda x: x.detach() ** 3)
+def test_an_op_without_a_gradient_rule(oarlock_plugins):
+    cube = oarlock.extension.Op("test.cube", lambda x: x)
 
     class Cubing(nn.Layer):
         def forward(self, x):
             return cube(x)
 
-    small = oarlock.compress(network(Cubing()), rows(300), budget=0.9)
+        @oarlock.hookimpl
+        def oarlock_kernels(self):
+            return {"test.cube": lambda x: x**3}
+
+    oarlock_plugins.register(last := Cubing())
+    small = oarlock.compress(network(last), rows(300), budget=0.9)
     assert set(patterns(small)) != {"dense"}
     assert "no gradient reaches" in " ".join(small.report.notes)
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _LARGEST_ACTIVATION = 1 << 23  # in elements; batches are sized to stay near it
 _LARGEST_BATCH = 256
+_COMPARED_AT_ONCE = 1 << 20
 _TRAINED_ACTIVATIONS = 1 << 27  # elements in all the results of a batch, which a backward pass may keep
 _LARGEST_TRAINED, _SHORTEST_CROP = 32, 128
 
@@ -238,9 +239,17 @@ class Batcher:
 
 def is_close(one: NDArray[Any], other: NDArray[Any]) -> bool:
     """Equal up to rounding, which differs from kernel to kernel."""
+    if one.shape != other.shape:
+        return False
     tolerance = 1e-2 if one.dtype.itemsize < 4 else 1e-4
-    one, other = one.astype(np.float32), other.astype(np.float32)
-    return np.allclose(one, other, tolerance, tolerance * np.abs(one).max(initial=0, where=np.isfinite(one)))
+    parts = [np.array_split(each.ravel(), each.size // _COMPARED_AT_ONCE + 1) for each in (one, other)]
+    largest = max(
+        np.abs(part := own.astype(np.float32)).max(initial=0, where=np.isfinite(part)) for own in parts[0]
+    )
+    return all(
+        np.allclose(first.astype(np.float32), second.astype(np.float32), tolerance, tolerance * largest)
+        for first, second in zip(*parts, strict=True)
+    )
 
 
 def chosen(samples: Mapping[str, NDArray[Any]], positions: NDArray[np.intp] | int) -> Arrays:

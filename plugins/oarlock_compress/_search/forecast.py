@@ -19,7 +19,8 @@ _UNKNOWN_POWER = 0.75, 0.25  # and how far off that may be
 _KNOWN_POWER_ERROR = 0.08
 _LEAST_AIM, _GREATEST_AIM = 0.4, 0.95  # of the budget
 _MARGIN = 0.25  # of an interval's upper half, so that most models that are aimed at are confirmed
-_AMPLE = 0.3  # the upper half, as a share of the budget, at which more samples would add little
+_TIMID = 0.7  # of the budget; an aim below it is worth a word
+_AMPLE = 0.4  # the upper half, as a share of the budget, at which more samples would add little
 
 
 def is_confirmed(measured: Measurement, budget: float) -> bool:
@@ -90,4 +91,4 @@ class Forecast:
     def ample_samples(self) -> int | None:
         """About how many held-out samples would let nearly the whole budget be used, if there are too few."""
         ratio = self._spread() / (_AMPLE * self._budget)
-        return _rounded(self._held_out * ratio**2) if ratio > 1.5 else None
+        return _rounded(self._held_out * ratio**2) if self.aim() < _TIMID * self._budget and ratio > 1 else None

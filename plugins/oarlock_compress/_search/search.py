@@ -89,7 +89,7 @@ class Search:
         )
         self.best: Fits | None = None
         self.tried: list[Point] = []
-        self._best_time = math.inf
+        self._best_time = self._best_smooth = math.inf
         self._refused: list[Figure] = []
         self._confirming_seconds = 0.0
         self._was_slower = False
@@ -119,9 +119,7 @@ class Search:
         del drafts
         self._was_slower |= not family.ladder.top
         if self.best is not None:
-            self._best_time = self._time_of(self.best) * (
-                1 + 2 * _SAME_TIME
-            )  # a calibrated one may replace it
+            self._best_time = self._time_of(self.best)
         if family.ladder.top:
             self._settle(family)
             self._try_int8(family)
@@ -219,18 +217,20 @@ class Search:
             family.smooth[rung] = measured.smooth
             self.tried.append(Point(1 / times[rung], measured.worst, family.is_recovered))
             rung = self._highest(family, self._forecast.aim())
-        aim = self._forecast.aim()
+        aim, smooth = self._forecast.aim(), family.expected()
+        # Failing a faster one, a rung that is as fast as the best so far and closer to the original.
+        equal = next((at for at, time in enumerate(times) if time < self._best_time * (1 + _SAME_TIME)), 0)
+        equal *= smooth[equal] < self._best_smooth and self.best is not None
         for _ in range(_ATTEMPTS):
             rung = self._highest(family, aim)
-            if not rung or times[rung] > self._best_time * (1 + 1e-6):
+            rung = rung if times[rung] < self._best_time * (1 - _SAME_TIME) else equal
+            if not rung or (self.best is not None and context.clock.free < self._confirming_seconds):
                 return
-            if self.best is not None and context.clock.free < self._confirming_seconds:
+            if self._confirm(family.at(rung), times[rung], smooth[rung]) or rung == equal:
                 return
-            if self._confirm(family.at(rung), times[rung]):
-                return
-            aim = _RETREAT * min(aim, float(self._forecast.drift(family.expected())[rung]))
+            aim = _RETREAT * min(aim, float(self._forecast.drift(smooth)[rung]))
 
-    def _confirm(self, fits: Fits, time: float) -> bool:
+    def _confirm(self, fits: Fits, time: float, smooth: float = math.inf) -> bool:
         context, start = self._context, self._context.clock.elapsed
         context.progress("confirming", 0, 1)
         model = context.built(fits).model
@@ -240,7 +240,7 @@ class Search:
         elif not (passes := _timing.speedup(context.choices.layers.model, model, self._workload) > _FASTER):
             self._was_slower = True
         else:
-            self.best, self._best_time = fits, time
+            self.best, self._best_time, self._best_smooth = fits, time, smooth
         self._confirming_seconds = context.clock.elapsed - start
         return passes
 

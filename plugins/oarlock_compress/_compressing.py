@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from typing import TYPE_CHECKING
 
 import attrs
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._options import Job
-    from oarlock_compress._outcome import Point, WeightRow
+    from oarlock_compress._outcome import Figure, Point, WeightRow
     from oarlock_compress._progress import Clock, Reporter
     from oarlock_compress._quality.judge import Judge
     from oarlock_compress._samples.holding_out import Samples
@@ -45,6 +46,7 @@ class Compressed:
     notes: list[str] = attrs.field(factory=list)
     tried: list[Point] = attrs.field(factory=list)
     was_interrupted: bool = False
+    perturbed_drift: Figure | None = None
 
 
 def with_recipe(
@@ -103,7 +105,9 @@ def in_time(
     clock.reserved += count_of(sets.held_out.arrays) * each * (1 if judge.keeps(sets.held_out) else 3)
     if job.with_peers and _peers.is_installed():
         clock.reserved += min(3 + 6 * _timing.SECONDS + size * _PEERS, 0.08 * clock.total)
-    context = Context(choices, judge, sets.calibration, validation, each, clock, progress)
+    context = Context(
+        choices, judge, sets.calibration, validation, each, clock, progress, validation is not sets.validation
+    )
     if job.options.recipe is not None:
         return _recovered_recipe(context, job.options.recipe)
     assert job.budget is not None
@@ -116,6 +120,7 @@ def in_time(
         search.run()
     except KeyboardInterrupt:
         if search.best is None:
+            warnings.warn("no model was confirmed yet, so nothing is written", stacklevel=2)
             raise
         was_interrupted = True
     if search.best is None:
@@ -149,7 +154,9 @@ def _finished(
         + context.notes
         + advice
     )
-    return Compressed(result.model, context.choices.rows(fits, result), notes, tried, was_interrupted)
+    perturbed = context.validate(fits).drift if context.is_perturbed and not was_interrupted else None
+    rows = context.choices.rows(fits, result)
+    return Compressed(result.model, rows, notes, tried, was_interrupted, perturbed)
 
 
 def _require_enough(judge: Judge, held_out: SampleSet, budget: float) -> None:

@@ -14,6 +14,7 @@ import attrs
 from oarlock_compress import _compressing, _peers, _timing
 from oarlock_compress._compressing import Compressed
 from oarlock_compress._models import format_of, weight_kernels
+from oarlock_compress._options import SLACK
 from oarlock_compress._outcome import Latency, Outcome
 from oarlock_compress._pruning import pruned
 from oarlock_compress._quality.judge import Judge
@@ -106,6 +107,12 @@ def _outcome(
     written, rows, notes = result.model, result.rows, list(result.notes)
     progress("comparing", 0, 1)
     measured, agreement = judge.report(written, sets.held_out) if judge and sets else (None, [])
+    if measured and (other := result.perturbed_drift) and (other.low or 0) > SLACK * measured.drift.value:
+        notes.append(
+            f"On perturbed samples the drift is {other.text(other.value)} ({other.interval}, on "
+            f"{other.samples:,}). The model may have been trained on the given ones, and then new data will "
+            "be nearer this figure."
+        )
     latency, by_name = [], {}
     if not job.writes_qdq:  # which is for other runtimes' kernels; oarlock computes it in floats
         progress("timing", 0, 1)

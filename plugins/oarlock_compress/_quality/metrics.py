@@ -80,6 +80,8 @@ class Accuracy:
         return np.array([*(np.sum(one.ravel() == labels.ravel()) for one in choices), np.sum(counted)])
 
     def drift(self, rows: Array, /) -> float:
+        if rows.shape[1] != 3:
+            raise ValueError("accuracy needs a label for each sample, not for each pair")
         return float(100 * (rows[:, 0] - rows[:, 1]).sum() / (rows[:, 2].sum() or 1))
 
     def interval(self, rows: Array) -> tuple[float, float]:

@@ -33,7 +33,8 @@ class Context:
     """
     Attributes:
         sample_seconds: What the original takes for one sample.
-        validating_seconds: The longest that making a model and validating it has taken.
+        is_perturbed: Whether the validation samples are.
+        validating_seconds: What making a model and validating it last took.
     """
 
     choices: Choices
@@ -43,6 +44,7 @@ class Context:
     sample_seconds: float
     clock: Clock
     progress: Reporter
+    is_perturbed: bool
     notes: list[str] = attrs.field(factory=list)
     validating_seconds: float = 0
     _last: tuple[dict[Matrix, Fit], Rewritten, Measurement | None] | None = None

@@ -74,21 +74,26 @@ class Forecast:
         drift: NDArray[np.float64] = (centre * factor / variance).sum(0) / (1 / variance).sum(0)
         return drift
 
-    def _spread(self) -> float:
-        """The upper half of the held-out samples' interval, for a drift near the budget."""
+    def _spread(self, drift: float) -> float:
+        """The upper half of the held-out samples' interval at this drift. It grows as the drift's root."""
         if not self._points:
             return 0
-        drift = min(self._points, key=lambda one: abs(one.worst - self._budget)).drift
-        spread = ((drift.high or 0) - drift.value) * math.sqrt(drift.samples / self._held_out)
-        return spread * math.pow(min(self._budget / max(drift.value, 1e-30), 1), self._power)
+        near = min(self._points, key=lambda one: abs(one.worst - drift)).drift
+        spread = ((near.high or 0) - near.value) * math.sqrt(near.samples / self._held_out)
+        return spread * math.sqrt(drift / max(near.value, drift))
 
     def aim(self) -> float:
         """The greatest drift that the held-out samples are likely to confirm."""
-        budget, spread = self._budget, self._spread()
-        aim = min(budget, SLACK * budget - spread) - _MARGIN * spread
-        return min(max(aim, _LEAST_AIM * budget), _GREATEST_AIM * budget)
+        budget = self._budget
+        for aim in np.linspace(_GREATEST_AIM * budget, _LEAST_AIM * budget, 12).tolist():
+            spread = self._spread(aim)
+            if aim + _MARGIN * spread <= min(budget, SLACK * budget - spread):
+                break
+        return float(aim)
 
     def ample_samples(self) -> int | None:
         """About how many held-out samples would let nearly the whole budget be used, if there are too few."""
-        ratio = self._spread() / (_AMPLE * self._budget)
-        return _rounded(self._held_out * ratio**2) if self.aim() < _TIMID * self._budget and ratio > 1 else None
+        ratio = self._spread(self._budget) / (_AMPLE * self._budget)
+        return (
+            _rounded(self._held_out * ratio**2) if self.aim() < _TIMID * self._budget and ratio > 1 else None
+        )

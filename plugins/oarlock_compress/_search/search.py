@@ -97,14 +97,15 @@ class Search:
 
     def run(self) -> None:
         context, choices, total = self._context, self._context.choices, self._context.clock.total
-        if len(self._held_out) * context.sample_seconds < 0.05 * total and context.judge.keeps(
-            self._held_out
-        ):
+        keeps = context.judge.keeps(self._held_out)
+        self._confirming_seconds = len(self._held_out) * context.sample_seconds * (0.5 if keeps else 2)
+        if keeps and self._confirming_seconds < 0.05 * total:
             # Something to write, should the job be cut short.
             plain = choices.fit(choices.allowed([INT8]), Calibration(), lambda *_: None, is_draft=True)
             self._confirm({matrix: own[INT8] for matrix, own in plain.items()}, 1)
             del plain
-        drafts = context.fit("drafting", choices.allowed(choices.recipes), _DRAFTING * total, is_draft=True)
+        seconds = min(_DRAFTING * total, (context.clock.free - self._confirming_seconds) / 2)
+        drafts = context.fit("drafting", choices.allowed(choices.recipes), seconds, is_draft=True)
         if context.clock.free < 6 * self._confirming_seconds:
             self._confirm({matrix: own[INT8] for matrix, own in drafts.items() if INT8 in own}, 0.99)
             context.note("There was no time to search; allow more minutes.")

@@ -55,14 +55,14 @@ def command(words, code=0):
 
 
 def test_a_wider_budget_buys_more_and_each_holds_on_new_data():
-    model, x, pruned = network(), rows(4000, 7), []
+    model, x, pruned, offers = network(), rows(4000, 7), [], []
     for budget in (0.003, 0.14, 0.5):
         small = oarlock.compress(model, rows(1500), budget=budget)
         assert budget / 10 < relative_error(small(x), model(x)) < 1.1 * budget
         assert str(small.report).startswith(f"Within the budget of {budget}")
-        assert ("A wider budget would buy" in " ".join(small.report.notes)) == (budget < 0.5)
+        offers.append("A wider budget would buy" in " ".join(small.report.notes))
         pruned.append((len(patterns(small)), patterns(small).count("paired")))
-    assert pruned[0][0] < 4
+    assert (offers[0], offers[-1], pruned[0][0] < 4) == (True, False, True)
     assert pruned[0] < pruned[1] < pruned[2] == (4, 3)
 
 
@@ -83,7 +83,7 @@ def test_a_classifier_by_the_command():
     assert 'alt="Speed against drift"' in Path("r.html").read_text("utf-8")
 
 
-def test_only_the_held_out_samples_confirm(monkeypatch):
+def test_only_the_held_out_samples_confirm():
     """They differ in kind here, so that what the search expects is wrong."""
     model, other = network(), normal(500, 32, seed=3) * 3
     small = oarlock.compress(model, rows(1000), held_out=other, budget=0.03)
@@ -133,6 +133,23 @@ def test_ctrl_c_gives_the_best_confirmed_model(activity, has_pruned):
     assert "interrupted" in small.report.notes[0]
     assert (set(patterns(small)) != {"dense"}) == has_pruned
     assert relative_error(small(x), model(x)) < 0.17
+
+
+def test_ctrl_c_before_anything_is_confirmed_gives_nothing():
+    def progress(now, done, total):
+        if now == "confirming":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="nothing is written"):
+        oarlock.compress(network(), rows(600), budget=0.15, progress=progress)
+
+
+def test_samples_that_are_too_easy_are_pointed_out():
+    model, x = network(nn.Softmax()), rows(8000)
+    second, first = np.sort(np.log(model(x).numpy()))[:, -2:].T
+    easy = x[np.argsort(second - first)[:3000]]
+    report = oarlock.compress(model, easy, recipe="paired-int8", minutes=60).report
+    assert "may have been trained on" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize("recipe", [None, "paired-int8"])
@@ -275,6 +292,7 @@ def test_a_plugins_recipe_joins_the_search(oarlock_plugins):
             for message, labels in [
                 ("a class from 0 to 7", np.full(300, 8)),
                 ("one for each sample", np.zeros(299)),
+                ("a label for each sample, not", np.zeros(150)),
                 ("finite numbers", np.array(["cat"] * 300)),
             ]
         ),

@@ -125,7 +125,7 @@ def in_time(
         was_interrupted = True
     if search.best is None:
         raise search.failure()
-    return _finished(context, search.best, search.advice(), search.tried, was_interrupted)
+    return _finished(context, search.best, search.advice(), search.tried(), was_interrupted)
 
 
 def _recovered_recipe(context: Context, recipe: str) -> Compressed:

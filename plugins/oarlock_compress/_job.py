@@ -145,6 +145,8 @@ def _outcome(
         if sets
         else [0] * 3
     )
+    ratios = [one.seconds_before / one.seconds_after for one in latency]
+    speedup = statistics.geometric_mean(ratios) if ratios else None
     outcome = Outcome(
         model=str(job.model) if isinstance(job.model, Path) else "the model",
         output=str(job.output or "the result"),
@@ -156,9 +158,7 @@ def _outcome(
         mask_input="{}={}".format(*mask) if mask else None,
         budget=job.budget,
         drift=measured.drift if measured else None,
-        speedup=statistics.geometric_mean(one.seconds_before / one.seconds_after for one in latency)
-        if latency
-        else None,
+        speedup=speedup,
         calibration_samples=counts[0],
         validation_samples=counts[1],
         held_out_samples=counts[2],
@@ -167,7 +167,7 @@ def _outcome(
         bytes_after=after,
         latency=latency,
         agreement=agreement,
-        tried=result.tried,
+        tried=[attrs.evolve(one, speedup=one.speedup * (speedup or 1)) for one in result.tried],
         notes=notes,
         seconds=clock.elapsed,
     )

@@ -14,18 +14,19 @@ if TYPE_CHECKING:
     from oarlock_compress._outcome import Outcome
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem;
        color: #1f2933; background: white }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2.2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; border-bottom: 1px solid #e4e7eb; text-align: left }
+td:nth-child(3) { white-space: nowrap }
 td:first-child { overflow-wrap: anywhere } .number { text-align: right; white-space: nowrap }
 img { max-width: 100% } h3 { font-size: 1rem } .caption { color: #52606d; font-size: .9rem }
 .verdict { font-size: 1.15rem; padding: .8rem 1rem; background: #f0f5f7; border-left: 4px solid #1f6f8b }
 """
 _TRIED = (
     "The star is measured on the held-out samples. A model that was only tried has its drift on the "
-    "validation samples, which are perturbed for a classifier, and the speed of its layers' summed times."
+    "validation samples, which are perturbed for a classifier, and a speed by its layers' times."
 )
 
 

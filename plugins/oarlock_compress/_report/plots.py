@@ -86,7 +86,9 @@ def frontier(axes: Axes, outcome: Outcome) -> None:
 
 
 def sample_errors(axes: Axes, output: Agreement) -> None:
-    axes.hist(output.sample_errors, bins=30, range=(0, max(output.sample_errors) or 1), color=_BLUE)
+    axes.hist(output.sample_errors, bins=30, range=(0, max(output.sample_errors) or 1), color=_BLUE, log=True)
+    axes.yaxis.set_major_formatter(lambda count, _: f"{count:g}")
+    axes.yaxis.set_minor_formatter(lambda *_: "")
     axes.set(xlabel="relative error against the original", ylabel="samples")
     _in_percent(axes)
 

@@ -106,7 +106,8 @@ def remarks(outcome: Outcome) -> list[str]:
             methods.setdefault(row.mask_algo, []).append(row.name)
     is_calibrated = outcome.recipe or not methods.keys().isdisjoint(mask_algorithms(calibrated=True))
     use = "calibrated" if is_calibrated else "errors measured"
-    samples = f", {use} on {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
+    use += " on up to" if outcome.validation_samples else " on"
+    samples = f", {use} {outcome.calibration_samples} samples" if outcome.calibration_samples else ""
     count, how = (
         f"{len(changed)} of {len(outcome.weights)} weights",
         f"keep {outcome.keep} with {outcome.mask_algo}",

@@ -77,7 +77,6 @@ class Search:
     """
     Attributes:
         best: The fastest model that is confirmed so far.
-        tried: Every model that was measured on the validation samples.
     """
 
     def __init__(
@@ -88,7 +87,7 @@ class Search:
             budget, getattr(context.judge.gauges[0].metric, "power", None), len(held_out)
         )
         self.best: Fits | None = None
-        self.tried: list[Point] = []
+        self._tried: list[Point] = []
         self._best_time = self._best_smooth = math.inf
         self._refused: list[Figure] = []
         self._confirming_seconds = 0.0
@@ -216,7 +215,7 @@ class Search:
             context.progress("searching", look, _LOOKS)
             self._forecast.add(measured := context.validate(family.at(rung)))
             family.smooth[rung] = measured.smooth
-            self.tried.append(Point(1 / times[rung], measured.worst, family.is_recovered))
+            self._tried.append(Point(1 / times[rung], measured.worst, family.is_recovered))
             rung = self._highest(family, self._forecast.aim())
         aim, smooth = self._forecast.aim(), family.expected()
         # Failing a faster one, a rung that is as fast as the best so far and closer to the original.
@@ -244,6 +243,10 @@ class Search:
             self.best, self._best_time, self._best_smooth = fits, time, smooth
         self._confirming_seconds = context.clock.elapsed - start
         return passes
+
+    def tried(self) -> list[Point]:
+        """Every model that was measured on the validation samples, with its speed against the best."""
+        return [attrs.evolve(one, speedup=one.speedup * self._best_time) for one in self._tried]
 
     def advice(self) -> list[str]:
         """What more samples, or a wider budget, would buy."""

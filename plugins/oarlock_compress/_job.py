@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import gc
-import math
 import statistics
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock_compress import _compressing, _peers, _timing
+from oarlock_compress import _compressing, _latency, _peers, _timing
 from oarlock_compress._compressing import Compressed
 from oarlock_compress._models import format_of, weight_kernels
 from oarlock_compress._options import SLACK
-from oarlock_compress._outcome import Latency, Outcome
+from oarlock_compress._outcome import Outcome
 from oarlock_compress._pruning import pruned
 from oarlock_compress._quality.judge import Judge
 from oarlock_compress._recipes import Calibration, Choices
 from oarlock_compress._report.verdict import verdict
 from oarlock_compress._samples.batching import count_of
 from oarlock_compress._samples.holding_out import Samples
-from oarlock_compress._samples.inputs import decoding_sizes, synthetic_inputs
 from oarlock_compress._search.forecast import budget_to_confirm, is_confirmed, samples_to_confirm
 from oarlock_quant.quantizing import require_floats
 
@@ -30,7 +27,6 @@ if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._options import Job
     from oarlock_compress._progress import Clock, Reporter
-    from oarlock_compress._samples.batching import Arrays
     from oarlock_compress._samples.sets import Sets
 
 
@@ -116,25 +112,16 @@ def _outcome(
     latency, by_name = [], {}
     if not job.writes_qdq:  # which is for other runtimes' kernels; oarlock computes it in floats
         progress("timing", 0, 1)
-        groups = (
-            _timing.workload(original, judge.batcher, sets.held_out.arrays)
-            if judge and sets
-            else _made_up(original)
-        )
-        latency = [_latency(original, written, calls) for calls in groups]
-        kernels = weight_kernels(written)
-        by_name = {
-            path.removesuffix(":values"): kernels.get(one) for path, one in written.state_dict().items()
-        }
+        if judge and sets:
+            groups = _timing.workload(original, judge.batcher, sets.held_out.arrays)
+        else:
+            groups = _latency.made_up(original)
+        latency = [_latency.compared(original, written, calls) for calls in groups]
+        kernels, state = weight_kernels(written), written.state_dict()
+        by_name = {path.removesuffix(":values"): kernels.get(one) for path, one in state.items()}
         if groups and job.with_peers and not result.was_interrupted and _peers.is_installed():
             progress("timing onnxruntime", 0, 1)
-            source, seconds = job.model if isinstance(job.model, Path) else None, max(clock.left - 3, 0)
-            peers, failure = _peers.peer_timings(
-                source, original, groups, None if seconds == math.inf else seconds
-            )
-            latency = [
-                attrs.evolve(one, timings=one.timings + own) for one, own in zip(latency, peers, strict=True)
-            ]
+            latency, failure = _latency.beside_peers(latency, job.model, original, groups, clock)
             notes += filter(None, [failure])
     before, after = (
         format_of(one).stored_bytes(one) if isinstance(one, Path) else None for one in (job.model, job.output)
@@ -172,32 +159,3 @@ def _outcome(
         seconds=clock.elapsed,
     )
     return attrs.evolve(outcome, verdict=verdict(outcome, measured, has_usual_metric=job.metric is None))
-
-
-def _made_up(model: TranslatedLayer) -> list[list[Arrays]]:
-    names, groups = [str(spec.name) for spec in model.input_spec], {}
-    for count in _timing.BATCHES:
-        call = dict(
-            zip(names, synthetic_inputs(model.input_spec, count, decoding_sizes(model, {})), strict=True)
-        )
-        try:
-            model.plan()(call)
-            groups[str(_shapes(call))] = [call]
-        except (IndexError, ValueError) as error:
-            warnings.warn(
-                f"latency was not measured on {_shapes(call)} ({error}); see `oarlock bench`", stacklevel=2
-            )
-    return list(groups.values())
-
-
-def _shapes(call: Arrays) -> dict[str, list[int]]:
-    return {name: list(array.shape) for name, array in call.items()}
-
-
-def _latency(original: TranslatedLayer, written: TranslatedLayer, calls: list[Arrays]) -> Latency:
-    times = _timing.call_times([original.plan(), written.plan()], calls, _timing.SECONDS)
-    before, after = map(_timing.timing, ("before", "after"), times)
-    median = sorted(calls, key=lambda call: sum(one.size for one in call.values()))[len(calls) // 2]
-    return Latency(
-        _shapes(median), len({str(_shapes(call)) for call in calls}), before.mean, after.mean, [before, after]
-    )

@@ -36,7 +36,7 @@ CASES = {
     "distilbert": Case("distilbert", tasks.Sentiment),
     "distilbert-wide": Case("distilbert", tasks.Sentiment, "--budget 0.06 --minutes 5"),
     "minilm": Case("minilm", tasks.Similarity),
-    "minilm-spearman": Case("minilm", tasks.LabelledSimilarity, "--metric spearman --budget 0.5 --minutes 5"),
+    "minilm-spearman": Case("minilm", tasks.LabelledSimilarity, "--metric spearman --budget 0.5"),
     "resnet50": Case("resnet50", tasks.Images, "--budget 0.04"),
     "squad": Case("squad", tasks.Answers, "--budget 0.05 --minutes 6"),
     "smollm2": Case("smollm2", tasks.Replies, "--budget 0.03"),

@@ -155,7 +155,7 @@ class CompressedLayer(Protocol):
         """
 
 
-class Metric(Protocol):
+class DriftMetric(Protocol):
     """How far one output of a model has drifted from the original's.
 
     It may also have `needs_labels`; `kind`, the kind of output that it takes this one to be; a method

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from oarlock_hookspecs._protocols import (
         Backend,
         Collective,
+        DriftMetric,
         Kernel,
         MaskAlgorithm,
-        Metric,
         ModelFormat,
         ParameterState,
         PlanCompiler,
@@ -178,7 +178,7 @@ def oarlock_recipes() -> Mapping[str, Recipe] | None:
 
 
 @_hookspec
-def oarlock_metrics() -> Mapping[str, Metric] | None:
+def oarlock_metrics() -> Mapping[str, DriftMetric] | None:
     """Offer choices for `--metric` by name, when a model is pruned or compressed.
 
     All answers are merged, and two for one name are an error. `None` offers nothing.

@@ -26,6 +26,7 @@ from oarlock_quant.quantizing import require_floats
 if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._options import Job
+    from oarlock_compress._outcome import Figure
     from oarlock_compress._progress import Clock, Reporter
     from oarlock_compress._samples.sets import Sets
 
@@ -91,6 +92,10 @@ def _require_within(judge: Judge, model: TranslatedLayer, sets: Sets, budget: fl
         )
 
 
+def _is_clearly_above(one: Figure, other: Figure) -> bool:
+    return one.value > (other.high or 0) and (one.low or 0) > SLACK * other.value
+
+
 def _outcome(
     job: Job,
     original: TranslatedLayer,
@@ -103,7 +108,7 @@ def _outcome(
     written, rows, notes = result.model, result.rows, list(result.notes)
     progress("comparing", 0, 1)
     measured, agreement = judge.report(written, sets.held_out) if judge and sets else (None, [])
-    if measured and (other := result.perturbed_drift) and (other.low or 0) > SLACK * measured.drift.value:
+    if measured and (other := result.perturbed_drift) and _is_clearly_above(other, measured.drift):
         notes.append(
             f"On perturbed samples the drift is {other.text(other.value)} ({other.interval}, on "
             f"{other.samples:,}). The model may have been trained on the given ones, and then new data will "

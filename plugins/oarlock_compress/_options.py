@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from oarlock.jit import TranslatedLayer
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
 DROP_IN_BUDGET, USUAL_MINUTES = 0.01, 10.0
 SLACK = 1.5  # how many times the budget the drift may be on new data
@@ -53,7 +53,7 @@ class Job:
     held_out: object
     mask_input: str | bool
     options: Options
-    metric: Metric | None = None
+    metric: DriftMetric | None = None
     budget: float | None = attrs.field(default=None, validator=_positive)
     minutes: float | None = attrs.field(default=None, validator=_positive)
     with_peers: bool = False

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import click
 
     from oarlock.jit import TranslatedLayer
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
 
 class _OwnFormat:
@@ -45,7 +45,7 @@ def oarlock_commands() -> list[click.Command]:
 
 
 @hookimpl
-def oarlock_metrics() -> dict[str, Metric]:
+def oarlock_metrics() -> dict[str, DriftMetric]:
     from oarlock_compress._quality.metrics import BUILT_IN
 
     return dict(BUILT_IN)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from oarlock.static import InputSpec
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
     Samples = str | os.PathLike[str] | Tensor | NDArray[Any] | Mapping[str, Any]
 
@@ -43,7 +43,7 @@ def compress(
     calibration: Samples | Iterable[Any] | None = None,
     *,
     budget: float | None = None,
-    metric: str | Metric | Callable[..., Any] | None = None,
+    metric: str | DriftMetric | Callable[..., Any] | None = None,
     minutes: float | None = None,
     held_out: Samples | None = None,
     recipe: str | None = None,
@@ -65,7 +65,7 @@ def compress(
         calibration: An `.npz` or `.npy` file; all the samples as one array, or a dict of them by input
             name. If none are held out, also a list or an iterator of batches, as `prune_model` takes them.
         budget: The drift that is allowed; 0.01 by default. It is a `ValueError` if nothing is within it.
-        metric: A name, a `Metric`, or a function of `(original, compressed)` outputs, and of `labels` if it
+        metric: A name, a `DriftMetric`, or a function of `(original, compressed)` outputs, and of `labels` if it
             has that argument. It gives 0 if nothing is lost. By default, the one that suits each output.
         minutes: A limit on the whole call; 10 by default. With a recipe, it turns recovery on.
         held_out: The samples that confirm the result, with any "labels". By default, a part of `calibration`.

@@ -12,7 +12,7 @@ from oarlock_pytest._suite import Suite
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
 
 class MetricSuite(Suite):
@@ -34,7 +34,7 @@ class MetricSuite(Suite):
         }
 
     @property
-    def _metric(self) -> Metric:
+    def _metric(self) -> DriftMetric:
         found = find_metric(self.metric)
         assert found is not None
         return found

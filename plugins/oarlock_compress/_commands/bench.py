@@ -104,7 +104,16 @@ def bench(
 
 
 def _shapes(inputs: Any) -> str:
-    return ", ".join(f"{name} {shape}" for name, shape in inputs.items())
+    """A decoder has a cache of one shape for each layer, and they are counted."""
+    names: dict[str, list[str]] = {}
+    for name, shape in inputs.items():
+        names.setdefault(str(shape), []).append(name)
+    return ", ".join(
+        f"{own[0]} and {len(own) - 1} more {shape}"
+        if len(own) > 3
+        else ", ".join(f"{one} {shape}" for one in own)
+        for shape, own in names.items()
+    )
 
 
 def _cases(

@@ -28,15 +28,15 @@ if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._samples.batching import Arrays, Batcher
     from oarlock_compress._samples.sets import SampleSet
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
 _CACHED_BYTES = 1 << 27  # of the original's outputs, for each set
 
 
-def find_metric(given: object) -> Metric | None:
+def find_metric(given: object) -> DriftMetric | None:
     """By its name, as it is, or from a function."""
     if isinstance(given, str):
-        offered: dict[str, Metric] = offers("oarlock_metrics")
+        offered: dict[str, DriftMetric] = offers("oarlock_metrics")
         if given not in offered:
             hint = absent_plugins_hint("oarlock_metrics")
             raise ValueError(f"there is no metric {given!r}; choose from {list(offered)}.{hint}")
@@ -48,7 +48,7 @@ def find_metric(given: object) -> Metric | None:
     return FunctionMetric(given)
 
 
-def figure_of(metric: Metric, rows: NDArray[Any]) -> Figure:
+def figure_of(metric: DriftMetric, rows: NDArray[Any]) -> Figure:
     """The drift, with its interval."""
     own = getattr(metric, "interval", None)
     drift = float(metric.drift(rows))
@@ -59,7 +59,7 @@ def figure_of(metric: Metric, rows: NDArray[Any]) -> Figure:
 @attrs.frozen(eq=False)
 class Gauge:
     output: Output
-    metric: Metric
+    metric: DriftMetric
 
 
 @attrs.frozen
@@ -81,7 +81,9 @@ class Judge:
         gauges: What a budget bounds: each output by its kind's metric, or those that the given metric suits.
     """
 
-    def __init__(self, original: TranslatedLayer, batcher: Batcher, samples: Arrays, metric: Metric | None):
+    def __init__(
+        self, original: TranslatedLayer, batcher: Batcher, samples: Arrays, metric: DriftMetric | None
+    ):
         self._original, self.batcher = original, batcher
         self._outputs = find_outputs(original, batcher, samples)
         self._cache: dict[SampleSet, list[list[NDArray[Any]]]] = defaultdict(list)
@@ -90,7 +92,7 @@ class Judge:
         if metric is not None:
             self.gauges = self._suited(metric, batcher.typical(samples, 1))
 
-    def _suited(self, metric: Metric, batch: Arrays) -> list[Gauge]:
+    def _suited(self, metric: DriftMetric, batch: Arrays) -> list[Gauge]:
         results, kind = outputs_of(self._original, batch), getattr(metric, "kind", None)
         if kind not in (None, *KINDS):
             raise ValueError(f"a metric's kind is one of {list(KINDS)}, not {kind!r}")

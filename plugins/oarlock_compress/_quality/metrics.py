@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
-    from oarlock_hookspecs import Metric
+    from oarlock_hookspecs import DriftMetric
 
     Array = NDArray[Any]
     Sample = Mapping[str, Array]
@@ -264,7 +264,7 @@ class RelativeError:
         return math.sqrt(difference / whole) if whole else difference and math.inf
 
 
-BUILT_IN: dict[str, Metric] = {
+BUILT_IN: dict[str, DriftMetric] = {
     "top-choice": TopChoice(),
     "cosine": Cosine(),
     "perplexity": Perplexity(),

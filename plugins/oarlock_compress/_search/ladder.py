@@ -61,4 +61,4 @@ def _hull(times: Mapping[str, float], harms: Mapping[str, float]) -> Iterator[_S
         time, harm = times[step.recipe], harms[step.recipe]
         # A saving that was too small to notice can leave a dent, which must not reorder the steps.
         slope = max(step.harm / step.saving, slope * (1 + 1e-9))
-        yield step._replace(harm=slope * step.saving)
+        yield _Step(step.recipe, step.saving, slope * step.saving)

@@ -101,7 +101,8 @@ class Search:
         if keeps and self._confirming_seconds < 0.05 * total:
             # Something to write, should the job be cut short.
             plain = choices.fit(choices.allowed([INT8]), Calibration(), lambda *_: None, is_draft=True)
-            self._confirm({matrix: own[INT8] for matrix, own in plain.items()}, 1)
+            caveat = "rounded without samples"
+            self._confirm({one: attrs.evolve(own[INT8], caveat=caveat) for one, own in plain.items()}, 1)
             del plain
         seconds = min(_DRAFTING * total, (context.clock.free - self._confirming_seconds) / 2)
         drafts = context.fit("drafting", choices.allowed(choices.recipes), seconds, is_draft=True)

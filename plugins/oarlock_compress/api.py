@@ -65,8 +65,8 @@ def compress(
         calibration: An `.npz` or `.npy` file; all the samples as one array, or a dict of them by input
             name. If none are held out, also a list or an iterator of batches, as `prune_model` takes them.
         budget: The drift that is allowed; 0.01 by default. It is a `ValueError` if nothing is within it.
-        metric: A name, a `DriftMetric`, or a function of `(original, compressed)` outputs, and of `labels` if it
-            has that argument. It gives 0 if nothing is lost. By default, the one that suits each output.
+        metric: A name, a `DriftMetric`, or a function of `(original, compressed)` outputs, and of `labels`
+            if it has that argument. It gives 0 if nothing is lost. By default, what suits each output.
         minutes: A limit on the whole call; 10 by default. With a recipe, it turns recovery on.
         held_out: The samples that confirm the result, with any "labels". By default, a part of `calibration`.
         recipe: In place of the search: "int8", "2:4-int8", "paired-int8", or a plugin's.

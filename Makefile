@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-clicks
+.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -24,6 +24,9 @@ docs: $(VENV)/has-docs
 
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -m slow --numprocesses auto
+
+test-hub: $(VENV)/has-hubtest
+	$(BIN)/python -m pytest -m hub --numprocesses auto
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(BIN)/python -m pytest -m peers
@@ -58,6 +61,12 @@ bench-budgets: $(VENV)/has-pretrained
 	for case in distilbert distilbert-wide minilm minilm-spearman resnet50 squad smollm2 distilgpt2; do \
 		$(BIN)/python benchmarks/budgets.py $$case --data $(DATA) || exit; \
 	done
+
+# Optimum, which sentence-transformers' fast backends need, takes an older transformers than oarlock does.
+bench-pipelines: $(VENV)/has-pretrained
+	$(PYTHON) -m venv build/optimum
+	build/optimum/bin/pip install --quiet torch==2.13.0 datasets pillow "sentence-transformers[onnx,openvino]"
+	$(BIN)/python benchmarks/pipelines.py agreement speed --data $(DATA) --peer-python build/optimum/bin/python
 
 bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi
 	$(BIN)/python benchmarks/click_models.py speed

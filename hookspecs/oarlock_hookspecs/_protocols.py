@@ -187,3 +187,22 @@ class ModelFormat(Protocol):
 
     def stored_bytes(self, path: Path) -> int:
         """The size of `path`, with any other files that belong to it."""
+
+
+class ModelSource(Protocol):
+    """Where a model comes from.
+
+    For `-o FOLDER` it also needs a method `as_folder()`. That gives another source for the same model, with a
+    method `save(layer, path)`, which writes a changed one in the source's own form, whole or not at all.
+    """
+
+    @property
+    def name(self) -> str:
+        """What a report calls it."""
+
+    @property
+    def file(self) -> Path | None:
+        """Once it is loaded, a model file with its weights, if there is one. Peers are timed on that."""
+
+    def load(self) -> TranslatedLayer:
+        """The model; see `oarlock.extension.translate`."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Kernel,
         MaskAlgorithm,
         ModelFormat,
+        ModelSource,
         ParameterState,
         PlanCompiler,
         Recipe,
@@ -44,6 +45,7 @@ __all__ = [
     "oarlock_mask_algorithms",
     "oarlock_metrics",
     "oarlock_model_formats",
+    "oarlock_model_source",
     "oarlock_namespaces",
     "oarlock_ops",
     "oarlock_optimizer_step",
@@ -195,11 +197,21 @@ def oarlock_commands() -> Iterable[click.Command] | None:
 
 @_hookspec
 def oarlock_model_formats() -> Mapping[str, ModelFormat] | None:
-    """Offer kinds of model file, when `oarlock prune`, `inspect` or `bench` opens one.
+    """Offer kinds of model file, when a command opens or writes one.
 
     They go by extension: `{".mine": format}`.
 
     All answers are merged, and two for one extension are an error. `None` offers nothing.
+    """
+
+
+@_hookspec(firstresult=True)
+def oarlock_model_source(model: object, input_spec: Sequence[Any] | None) -> ModelSource | None:
+    """Offer to open a model, when a command or a function is given one that is no file and no Layer.
+
+    `model` may be a name, a folder, or another library's object. `input_spec` is what the caller gave for it.
+
+    The first answer wins. `None` leaves it to the other plugins.
     """
 
 

@@ -43,6 +43,7 @@ _WRITING, _PEERS = 25e-9, 60e-9  # seconds for each byte of the original's weigh
 class Compressed:
     model: TranslatedLayer
     rows: list[WeightRow]
+    fits: Mapping[Matrix, Fit] = attrs.field(factory=dict)
     notes: list[str] = attrs.field(factory=list)
     tried: list[Point] = attrs.field(factory=list)
     was_interrupted: bool = False
@@ -58,7 +59,7 @@ def with_recipe(
         choices.allowed([recipe]), calibration, lambda *count: progress("quantizing", *count), qdq=qdq
     )
     result = choices.layers.rewritten(fits := _firsts(fitted), qdq=qdq)
-    return Compressed(result.model, choices.rows(fits, result))
+    return Compressed(result.model, choices.rows(fits, result), fits)
 
 
 def _firsts(fitted: Mapping[Matrix, Mapping[str, Fit]]) -> dict[Matrix, Fit]:
@@ -156,7 +157,7 @@ def _finished(
     )
     perturbed = context.validate(fits).drift if context.is_perturbed and not was_interrupted else None
     rows = context.choices.rows(fits, result)
-    return Compressed(result.model, rows, notes, tried, was_interrupted, perturbed)
+    return Compressed(result.model, rows, fits, notes, tried, was_interrupted, perturbed)
 
 
 def _require_enough(judge: Judge, held_out: SampleSet, budget: float) -> None:

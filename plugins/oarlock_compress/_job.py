@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 import statistics
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from oarlock.extension.files import format_of, open_model
 from oarlock_compress import _compressing, _latency, _peers, _timing
 from oarlock_compress._compressing import Compressed
-from oarlock_compress._models import format_of, weight_kernels
+from oarlock_compress._models import weight_kernels
 from oarlock_compress._options import SLACK
 from oarlock_compress._outcome import Outcome
 from oarlock_compress._pruning import pruned
@@ -24,6 +24,8 @@ from oarlock_compress._search.forecast import budget_to_confirm, is_confirmed, s
 from oarlock_quant.quantizing import require_floats
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._options import Job
     from oarlock_compress._outcome import Figure
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
 
 def run(job: Job, clock: Clock, progress: Reporter) -> tuple[TranslatedLayer, Outcome]:
     progress("loading", 0, 1)
-    original, judge, sets, each = _loaded(job), None, None, 0.0
+    original, judge, sets, each = job.source.load(), None, None, 0.0
     require_floats(original)
     choices = None if job.options.pruned else Choices(original, job.options)
     if job.calibration is not None or job.held_out is not None:
-        samples = Samples(original, job.calibration, job.held_out, job.mask_input, job.needs_labels)
+        samples = Samples(
+            original, job.calibration, job.held_out, job.mask_input, job.needs_labels, job.columns
+        )
         judge, each = (
             Judge(original, samples.batcher, samples.example, job.metric),
             _compressing.sample_seconds(original, samples),
@@ -46,19 +50,27 @@ def run(job: Job, clock: Clock, progress: Reporter) -> tuple[TranslatedLayer, Ou
         judge.try_out(sets.held_out)
         del samples
     result = _changed(job, choices, judge, sets, each, clock, progress)
+    if job.writes_folder and choices:
+        note = "The folder holds these weights as floats, so only an .oarlock file runs them in int8."
+        model = choices.layers.in_floats(result.fits, choices.pruned(result.fits))
+        result = attrs.evolve(result, model=model, notes=[*result.notes, note])
     del choices
-    if job.budget and not job.options.searches and judge and sets:
+    result = attrs.evolve(result, fits={})
+    if job.budget and (job.writes_folder or not job.options.searches) and judge and sets:
         _require_within(judge, result.model, sets, job.budget)
     if job.output is not None:
         progress("writing", 0, 1)
-        format_of(job.output).save(result.model, job.output)
-        result = attrs.evolve(result, model=format_of(job.output).load(job.output))
+        writer: Any = job.source if job.writes_folder else format_of(job.output)
+        writer.save(result.model, job.output)
+        result = attrs.evolve(result, model=open_model(job.output).load())
     gc.collect()
     return result.model, _outcome(job, original, result, judge, sets, clock, progress)
 
 
-def _loaded(job: Job) -> TranslatedLayer:
-    return format_of(job.model).load(job.model) if isinstance(job.model, Path) else job.model
+def _stored_bytes(path: Path | None) -> int | None:
+    if path is not None and path.is_dir():
+        return sum(one.stat().st_size for one in path.rglob("*") if one.is_file())
+    return None if path is None else format_of(path).stored_bytes(path)
 
 
 def _changed(
@@ -77,7 +89,7 @@ def _changed(
         calibration = Calibration(judge.batcher.batches(sets.calibration.arrays), judge.batcher.mask or False)
     if choices and job.options.recipe:
         return _compressing.with_recipe(choices, job.options.recipe, calibration, progress, job.writes_qdq)
-    model = _loaded(job)
+    model = job.source.load()
     return Compressed(model, pruned(model, job.options, calibration, progress))
 
 
@@ -126,11 +138,9 @@ def _outcome(
         by_name = {path.removesuffix(":values"): kernels.get(one) for path, one in state.items()}
         if groups and job.with_peers and not result.was_interrupted and _peers.is_installed():
             progress("timing onnxruntime", 0, 1)
-            latency, failure = _latency.beside_peers(latency, job.model, original, groups, clock)
+            latency, failure = _latency.beside_peers(latency, job.source.file, original, groups, clock)
             notes += filter(None, [failure])
-    before, after = (
-        format_of(one).stored_bytes(one) if isinstance(one, Path) else None for one in (job.model, job.output)
-    )
+    before, after = map(_stored_bytes, (job.source.file, job.output))
     mask = judge and judge.batcher.mask
     counts = (
         [0 if one is None else count_of(one.arrays) for one in attrs.astuple(sets, recurse=False)]
@@ -140,7 +150,7 @@ def _outcome(
     ratios = [one.seconds_before / one.seconds_after for one in latency]
     speedup = statistics.geometric_mean(ratios) if ratios else None
     outcome = Outcome(
-        model=str(job.model) if isinstance(job.model, Path) else "the model",
+        model=job.source.name,
         output=str(job.output or "the result"),
         recipe=None if job.options.pruned else job.options.recipe or "search",
         keep=" and ".join(dict.fromkeys(row.pattern for row in rows if row.pattern and row.mask_algo))

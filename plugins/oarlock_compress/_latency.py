@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
@@ -14,6 +13,8 @@ from oarlock_compress._outcome import Latency
 from oarlock_compress._samples.inputs import decoding_sizes, synthetic_inputs
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._progress import Clock
     from oarlock_compress._samples.batching import Arrays
@@ -23,16 +24,14 @@ _LAST_SECONDS = 3  # for printing, and for the page
 
 def beside_peers(
     latency: list[Latency],
-    source: object,
+    source: Path | None,
     original: TranslatedLayer,
     groups: list[list[Arrays]],
     clock: Clock,
 ) -> tuple[list[Latency], str | None]:
     """With onnxruntime's timings, as far as there is time; and why any is missing."""
     seconds = None if clock.left == math.inf else max(clock.left - _LAST_SECONDS, 0)
-    peers, failure = _peers.peer_timings(
-        source if isinstance(source, Path) else None, original, groups, seconds
-    )
+    peers, failure = _peers.peer_timings(source, original, groups, seconds)
     pairs = zip(latency, peers, strict=True)
     return [attrs.evolve(one, timings=one.timings + own) for one, own in pairs], failure
 

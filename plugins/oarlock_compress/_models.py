@@ -1,32 +1,14 @@
-"""Model files of any known format, and what runs their weights."""
+"""What runs a model's weights."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from oarlock import Tensor, jit
-from oarlock.extension.plugins import absent_plugins_hint, offers
+from oarlock.extension.files import format_of as format_of
 from oarlock.extension.sparsity import packed_operands
 from oarlock_asp.planning import weight_uses
 from oarlock_quant.quantizing import int8_operand
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from oarlock_hookspecs import ModelFormat
-
 INT8_REFERENCE = "int8 reference, in float64"
-
-
-def format_of(path: Path) -> ModelFormat:
-    """What loads and saves such a file, by its extension."""
-    formats: dict[str, ModelFormat] = offers("oarlock_model_formats")
-    if path.suffix not in formats:
-        raise ValueError(
-            f"a model file's name must end in {' or '.join(formats)}, not {path.suffix!r}."
-            f"{absent_plugins_hint('oarlock_model_formats')}"
-        )
-    return formats[path.suffix]
 
 
 def weight_kernels(model: jit.TranslatedLayer) -> dict[Tensor, str]:

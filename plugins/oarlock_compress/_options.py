@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from oarlock_hub.samples import Columns
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from pathlib import Path
 
-    from oarlock.jit import TranslatedLayer
-    from oarlock_hookspecs import DriftMetric
+    from oarlock_hookspecs import DriftMetric, ModelSource
 
 DROP_IN_BUDGET, USUAL_MINUTES = 0.01, 10.0
 SLACK = 1.5  # how many times the budget the drift may be on new data
@@ -45,10 +46,12 @@ def _positive(job: object, field: attrs.Attribute[Any], number: object) -> None:
 
 @attrs.frozen(kw_only=True)
 class Job:
-    """`calibration` and `held_out` are each a file, an array, or a dict of arrays."""
+    """`calibration` and `held_out` are each a path, an array, a dict of arrays, or texts or images."""
 
-    model: Path | TranslatedLayer
+    source: ModelSource
     output: Path | None
+    writes_folder: bool = False
+    columns: Columns = attrs.field(factory=Columns)
     calibration: object
     held_out: object
     mask_input: str | bool
@@ -60,7 +63,8 @@ class Job:
 
     @property
     def writes_qdq(self) -> bool:
-        return not self.options.pruned and self.output is not None and self.output.suffix == ".onnx"
+        is_onnx = self.output is not None and self.output.suffix == ".onnx" and not self.writes_folder
+        return is_onnx and not self.options.pruned
 
     @property
     def needs_labels(self) -> bool:

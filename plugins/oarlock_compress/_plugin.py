@@ -1,4 +1,4 @@
-"""The hooks through which the commands, and the `.oarlock` format that they read, join oarlock."""
+"""The hooks through which the commands join oarlock."""
 
 from __future__ import annotations
 
@@ -8,23 +8,9 @@ import oarlock
 from oarlock import hookimpl
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     import click
 
-    from oarlock.jit import TranslatedLayer
     from oarlock_hookspecs import DriftMetric
-
-
-class _OwnFormat:
-    def load(self, path: Path) -> TranslatedLayer:
-        return oarlock.jit.load(path)
-
-    def save(self, layer: TranslatedLayer, path: Path) -> None:
-        oarlock.jit.save(layer, path)
-
-    def stored_bytes(self, path: Path) -> int:
-        return path.stat().st_size
 
 
 @hookimpl
@@ -54,8 +40,3 @@ def oarlock_metrics() -> dict[str, DriftMetric]:
 @hookimpl
 def oarlock_namespaces() -> dict[str, str]:
     return {} if oarlock_unavailable() else {"oarlock.compress": "oarlock_compress.api:compress"}
-
-
-@hookimpl
-def oarlock_model_formats() -> dict[str, _OwnFormat]:
-    return {".oarlock": _OwnFormat()}

@@ -10,36 +10,35 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oarlock import Tensor
-from oarlock.extension.files import translate
+from oarlock.extension.files import open_model
 from oarlock.extension.programs import eager_mode
-from oarlock.jit import TranslatedLayer
-from oarlock.nn import Layer
 from oarlock_asp.samples import find_mask_input
 from oarlock_compress._compressing import with_recipe
 from oarlock_compress._job import run
-from oarlock_compress._models import format_of
 from oarlock_compress._options import Job, Options
 from oarlock_compress._progress import Clock
 from oarlock_compress._quality.judge import find_metric
 from oarlock_compress._recipes import Calibration, Choices, find_recipes
 from oarlock_compress._samples.batching import Batcher, chosen, count_of
 from oarlock_compress._samples.files import are_calls, read_samples
+from oarlock_hub.samples import Columns, is_raw
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from numpy.typing import NDArray
 
+    from oarlock.jit import TranslatedLayer
     from oarlock.static import InputSpec
     from oarlock_hookspecs import DriftMetric
 
-    Samples = str | os.PathLike[str] | Tensor | NDArray[Any] | Mapping[str, Any]
+    Samples = str | os.PathLike[str] | Tensor | NDArray[Any] | Mapping[str, Any] | Sequence[Any]
 
 __all__ = ["compress"]
 
 
 def compress(
-    model: str | os.PathLike[str] | Layer,
+    model: object,
     calibration: Samples | Iterable[Any] | None = None,
     *,
     budget: float | None = None,
@@ -48,6 +47,8 @@ def compress(
     held_out: Samples | None = None,
     recipe: str | None = None,
     input_spec: Sequence[InputSpec | Tensor] | None = None,
+    text_column: str | int | Sequence[str | int] = (),
+    label_column: str | int | None = None,
     exclude: str | Iterable[str] = (),
     mask_algo: str | None = None,
     mask_input: str | bool = True,
@@ -61,16 +62,20 @@ def compress(
     `minutes` and `held_out` holds no samples out, and has no report.
 
     Args:
-        model: An `.onnx` or `.oarlock` file, a loaded model, or any Layer, which is traced in eval mode.
-        calibration: An `.npz` or `.npy` file; all the samples as one array, or a dict of them by input
-            name. If none are held out, also a list or an iterator of batches, as `prune_model` takes them.
+        model: An `.onnx` or `.oarlock` file, a loaded model, any Layer, which is traced in eval mode,
+            or what `hub.load` takes: a Hugging Face name, a folder or a torch module.
+        calibration: A file or folder, as the command takes it; a list of texts, of pairs of texts or of
+            images; all the samples as one array, or a dict of them by input name.
+            If none are held out, also a list or an iterator of batches, as `prune_model` takes them.
         budget: The drift that is allowed; 0.01 by default. It is a `ValueError` if nothing is within it.
         metric: A name, a `DriftMetric`, or a function of `(original, compressed)` outputs, and of `labels`
             if it has that argument. It gives 0 if nothing is lost. By default, what suits each output.
         minutes: A limit on the whole call; 10 by default. With a recipe, it turns recovery on.
         held_out: The samples that confirm the result, with any "labels". By default, a part of `calibration`.
         recipe: In place of the search: "int8", "2:4-int8", "paired-int8", or a plugin's.
-        input_spec: For a Layer, as `jit.save` takes it.
+        input_spec: For a Layer or a torch module, as `jit.save` takes it.
+        text_column: In a table, the name or number of the column with the texts or images; two for pairs.
+        label_column: That of the labels.
         exclude: The weights, layers or globs that stay floats.
         mask_algo: For a sparse recipe. By default "sparsegpt" with samples, or else "mask_1d".
         mask_input: The input that marks padding. True detects it, and False counts every position.
@@ -94,14 +99,14 @@ def compress(
         prune_embedding_copies=prune_embedding_copies,
     )
     progress = progress or (lambda *_: None)
+    source, columns = open_model(model, input_spec), Columns(text_column, label_column)
     if recipe is not None and all(one is None for one in (budget, metric, minutes, held_out)):
-        layer = _translated(model, input_spec)
-        choices = Choices(layer, options)
-        return with_recipe(choices, recipe, _calibration(layer, calibration, mask_input), progress).model
+        choices = Choices(layer := source.load(), options)
+        batches = _calibration(layer, calibration, mask_input, columns)
+        return with_recipe(choices, recipe, batches, progress).model
     job = Job(
-        model=Path(model)
-        if isinstance(model, str | os.PathLike) and not input_spec
-        else _translated(model, input_spec),
+        source=source,
+        columns=columns,
         output=None,
         calibration=_as_source(calibration),
         held_out=_as_source(held_out),
@@ -120,7 +125,7 @@ def compress(
 def _as_source(given: object) -> object:
     if isinstance(given, str | os.PathLike):
         return Path(given)
-    if given is None or isinstance(given, Tensor | np.ndarray | Mapping):
+    if given is None or isinstance(given, Tensor | np.ndarray | Mapping) or is_raw(given):
         return given
     raise TypeError(
         f"samples cannot be held out of a {type(given).__name__} of batches; give a file, one array with "
@@ -138,20 +143,12 @@ def _names(exclude: object) -> list[str]:
     return names
 
 
-def _translated(model: object, input_spec: Sequence[InputSpec | Tensor] | None) -> TranslatedLayer:
-    if isinstance(model, str | os.PathLike):
-        model = format_of(Path(model)).load(Path(model))
-    if not isinstance(model, Layer):
-        raise TypeError(f"compress takes a model file's path or a Layer, not {type(model).__name__}")
-    return (
-        model if isinstance(model, TranslatedLayer) and input_spec is None else translate(model, input_spec)
-    )
-
-
-def _calibration(model: TranslatedLayer, given: object, mask_input: str | bool) -> Calibration:
-    if not isinstance(given, str | os.PathLike | Tensor | np.ndarray | Mapping):
+def _calibration(
+    model: TranslatedLayer, given: object, mask_input: str | bool, columns: Columns
+) -> Calibration:
+    if not isinstance(given, str | os.PathLike | Tensor | np.ndarray | Mapping) and not is_raw(given):
         return Calibration(given, mask_input)
-    samples = read_samples(_as_source(given), model.input_spec)
+    samples = read_samples(_as_source(given), model, columns)
     is_calls = are_calls(samples, model.input_spec)
     feeds = (chosen(samples, at) for at in range(count_of(samples))) if is_calls else [samples]
     batcher = Batcher(model, samples, find_mask_input(feeds, mask_input))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from oarlock.jit import TranslatedLayer
 
+METADATA_KEY = "oarlock.metadata"
 _OLDEST_OPSET = 18  # from here on, the ops that are written have kept their form
 _LARGEST_CHECKED = 1024  # elements; the checker reads the values of shapes and axes
 
@@ -76,7 +77,8 @@ def export_model(layer: TranslatedLayer, path: Path, opset: int) -> None:
         producer_name="oarlock",
         producer_version=oarlock.__version__,
     )
-    helper.set_model_props(model, {KINDS_KEY: json.dumps(kinds), PATTERNS_KEY: json.dumps(patterns)})
+    properties = {KINDS_KEY: kinds, PATTERNS_KEY: patterns, METADATA_KEY: layer.metadata}
+    helper.set_model_props(model, {key: json.dumps(one) for key, one in properties.items()})
     _require_valid(model, builder.arrays)
     write_model(model, builder.arrays, path)
 

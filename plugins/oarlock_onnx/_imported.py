@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from oarlock.extension.training import traceable
 from oarlock.jit import TranslatedLayer
 from oarlock.static import InputSpec
 from oarlock_onnx._errors import UnsupportedModelError
+from oarlock_onnx._exporting import METADATA_KEY
 from oarlock_onnx._files import read_model, without_values
 from oarlock_onnx._importing import Graph, reporting
 from oarlock_onnx._inputs import input_spec, untied
@@ -49,6 +51,8 @@ class ImportedLayer(TranslatedLayer):
             graph = Graph(model, path, [name for name in declared if name not in stored], weights)
             specs = untied([spec for name, spec in declared.items() if name not in stored], graph)
             vars(self).update(vars(graph.translated(specs)))
+            properties = {entry.key: entry.value for entry in model.metadata_props}
+            self.metadata = json.loads(properties.get(METADATA_KEY, "{}"))
         self._path, self._declared, self._state_paths = path.absolute(), declared, weights.paths
         self._skeleton = without_values(model, weights.paths)
         self._forms: LRU[Hashable, TranslatedLayer] = LRU(_FORMS_KEPT)

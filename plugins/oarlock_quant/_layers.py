@@ -17,6 +17,7 @@ from oarlock_quant._dataflow import Dataflow
 from oarlock_quant._fitter import Fitter, fit_one
 from oarlock_quant._fitting import LayerToFit
 from oarlock_quant._forms import QdqForm, RecipeForm
+from oarlock_quant._restoring import with_fitted_values
 from oarlock_quant._sites import Sites
 from oarlock_quant._stored import require_floats
 from oarlock_quant._tables import find_tables, quantized_rows
@@ -110,6 +111,14 @@ class Layers:
         return Rewritten(
             model, errors, left | refusals, {one.name: matrix for matrix, one in form.largest.items()}
         )
+
+    def in_floats(self, fits: Mapping[Matrix, Fit], needed: Collection[Matrix]) -> TranslatedLayer:
+        """A copy of the model, whose own parameters hold what the fits amount to, as far as they can.
+
+        It is an error if one of the `needed` layers has no parameter to itself.
+        """
+        with _computing():
+            return with_fitted_values(self.model, self._flow, self.sites, fits, needed)
 
     def _tables(self, look_ups: Mapping[Node, Value]) -> dict[Node, Table]:
         tables: dict[Value, Table] = {}

@@ -11,20 +11,21 @@ import click
 import numpy as np
 
 from oarlock.commands import plain_errors, print_table
+from oarlock.extension.files import open_model
 from oarlock.extension.ops import Dim
-from oarlock_compress._models import format_of
+from oarlock_asp.samples import find_mask_input
+from oarlock_compress._samples.batching import Batcher
 from oarlock_compress._samples.files import are_calls, read_samples
 from oarlock_compress._samples.inputs import USUAL_LENGTH, decoding_sizes, describe_inputs, synthetic_inputs
 from oarlock_compress._timing import latencies
+from oarlock_hub.samples import Columns, column_options, is_raw
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from numpy.typing import NDArray
 
-    from oarlock.static import InputSpec
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+    from oarlock.jit import TranslatedLayer
 
 
 def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
@@ -35,7 +36,7 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=_FILE)
+@click.argument("files", nargs=-1, required=True, metavar="MODEL...")
 @click.option(
     "--batch",
     "batches",
@@ -52,17 +53,21 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
     help=f"Another free size.  [default: {USUAL_LENGTH}; for a decoder, one new token after that many]",
 )
 @click.option(
-    "--samples", type=_FILE, help="An .npz or .npy file with real inputs, in place of made-up ones."
+    "--samples",
+    type=click.Path(exists=True, path_type=Path),
+    help="Real inputs in place of made-up ones: texts, a table, a folder of images, or an .npz or .npy file.",
 )
+@column_options(with_labels=False)
 @click.option(
     "--seconds", default=1.0, show_default=True, type=click.FloatRange(0, 3600), help="Spent on each figure."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def bench(
-    files: Sequence[Path],
+    files: Sequence[str],
     batches: Sequence[int],
     sizes: dict[str, int],
     samples: Path | None,
+    text_columns: Sequence[str],
     seconds: float,
     as_json: bool,
 ) -> None:
@@ -71,9 +76,11 @@ def bench(
         raise click.UsageError("--samples has its own sizes; leave out --size")
     rows: list[dict[str, Any]] = []
     with plain_errors():
-        models = [format_of(file).load(file) for file in files]
+        models = [open_model(file).load() for file in files]
         specs = models[0].input_spec
-        for inputs in _cases(specs, batches, decoding_sizes(models[0], sizes), samples):
+        for inputs in _cases(
+            models[0], batches, decoding_sizes(models[0], sizes), samples, Columns(text_columns)
+        ):
             try:
                 times = latencies(models, inputs, seconds)
             except (IndexError, TypeError, ValueError) as error:
@@ -117,9 +124,13 @@ def _shapes(inputs: Any) -> str:
 
 
 def _cases(
-    specs: Sequence[InputSpec], batches: Sequence[int], sizes: dict[str, int], samples: Path | None
+    model: TranslatedLayer,
+    batches: Sequence[int],
+    sizes: dict[str, int],
+    samples: Path | None,
+    columns: Columns,
 ) -> list[list[NDArray[Any]]]:
-    arrays = None if samples is None else read_samples(samples, specs)
+    specs, arrays = model.input_spec, None if samples is None else read_samples(samples, model, columns)
     if arrays is not None and are_calls(arrays, specs):
         if batches:
             raise ValueError(f"each entry in {samples} is a whole call, so leave out --batch")
@@ -134,4 +145,7 @@ def _cases(
     counts = [given] if isinstance(given, int) else batches or (1, 8)
     if arrays is None:
         return [synthetic_inputs(specs, count, sizes) for count in counts]
+    if is_raw(samples):  # texts were padded to the longest, which is not how they would be run
+        batcher = Batcher(model, arrays, find_mask_input([arrays], True))
+        return [list(batcher.typical(arrays, count, is_exact=True).values()) for count in counts]
     return [[array[np.arange(count) % len(array)] for array in arrays.values()] for count in counts]

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 import oarlock
 from oarlock import nn, static
 from oarlock.commands import plain_errors
+from oarlock.extension.files import open_model
 from oarlock_compress._job import run
 from oarlock_compress._options import Job, Options
 from oarlock_compress._progress import Clock, progress_on_stderr
@@ -52,7 +53,7 @@ def demo(seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), plain_errors():
         oarlock.jit.save(model, "digits", [static.InputSpec([None, _PIXELS], name="pixels")])
         job = Job(
-            model=Path("digits.oarlock"),
+            source=open_model("digits.oarlock"),
             output=Path("small.oarlock"),
             calibration=training.images,
             held_out=held_out.images,

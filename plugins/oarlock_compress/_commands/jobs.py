@@ -11,20 +11,22 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from oarlock.commands import plain_errors
-from oarlock.extension.files import write_atomically
+from oarlock.extension.files import format_of, open_model, write_atomically
 from oarlock_asp.planning import find_algorithm
 from oarlock_compress._job import run
-from oarlock_compress._models import format_of
 from oarlock_compress._options import DROP_IN_BUDGET, USUAL_MINUTES, Job, Options
 from oarlock_compress._progress import Clock, progress_on_stderr
 from oarlock_compress._quality.judge import find_metric
 from oarlock_compress._recipes import find_recipes
 from oarlock_compress._report import page, tables
+from oarlock_hub.samples import Columns, column_options, is_raw
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
-_EXISTING = click.Path(exists=True, dir_okay=False, path_type=Path)
+    from oarlock_hookspecs import ModelSource
+
+_EXISTING = click.Path(exists=True, path_type=Path)
 _NEW = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -38,16 +40,26 @@ def _pattern(context: click.Context, option: click.Parameter, text: str) -> tupl
 
 
 _FILES = (
-    click.argument("model", type=_EXISTING),
-    click.option("-o", "--output", required=True, type=_NEW, help="The new model: .oarlock, or .onnx."),
+    click.argument("model"),
     click.option(
-        "--calibration", type=_EXISTING, help="An .npz file with samples for each input, or an .npy."
+        "-o",
+        "--output",
+        required=True,
+        type=click.Path(),
+        help="The new model: .oarlock or .onnx; or for a Hub model, a folder that transformers loads.",
+    ),
+    click.option(
+        "--calibration",
+        type=_EXISTING,
+        help="Samples: a text on each line; CSV, TSV or JSON Lines; a folder of images; or an .npz file with "
+        "an array for each input.",
     ),
     click.option(
         "--held-out",
         type=_EXISTING,
         help="Samples to compare on.  [default: a part of the calibration samples]",
     ),
+    column_options(with_labels=True),
     click.option(
         "--metric",
         metavar="NAME",
@@ -112,7 +124,10 @@ def _job_command(*own: Callable[[Any], Any]) -> Callable[[Callable[..., None]], 
     click.option("--paired", is_flag=True, help="Give each two neighbouring outputs the same mask."),
 )
 def prune(**given: Any) -> None:
-    """Prune MODEL (.onnx or .oarlock), and show what that saves and costs."""
+    """Prune MODEL, and show what that saves and costs.
+
+    MODEL is an .onnx or .oarlock file, a Hugging Face NAME or NAME@REVISION, or such a model's folder.
+    """
     _run(pruned=True, **given)
 
 
@@ -136,28 +151,33 @@ def prune(**given: Any) -> None:
     ),
 )
 def compress(**given: Any) -> None:
-    """Write the fastest form of MODEL (.onnx or .oarlock) that stays within a budget of drift."""
+    """Write the fastest form of MODEL that stays within a budget of drift.
+
+    MODEL is an .onnx or .oarlock file, a Hugging Face NAME or NAME@REVISION, or such a model's folder.
+    """
     with plain_errors():
         recipe = find_recipes(given["recipe"]).get(given["recipe"])
     if recipe is None and not given["calibration"]:
-        raise click.UsageError(
-            "the search needs samples; add --calibration samples.npz, or choose a --recipe"
-        )
+        raise click.UsageError("the search needs samples; add --calibration FILE, or choose a --recipe")
     if recipe is not None and not recipe.prunes:
         if idle := [name for name in _OF_PRUNING if given[name]]:
             raise click.UsageError(
                 f"--recipe {given['recipe']} prunes nothing, so leave out --{idle[0].replace('_', '-')}"
             )
         given["mask_algo"] = "mask_1d"
-    if given["output"].suffix == ".onnx" and not given["calibration"]:
+    if given["output"].endswith(".onnx") and not given["calibration"]:
         raise click.UsageError(
-            "an .onnx output takes its activations' scales from samples; add --calibration samples.npz, or "
+            "an .onnx output takes its activations' scales from samples; add --calibration FILE, or "
             "write an .oarlock file, which needs none"
         )
     _run(**given)
 
 
 def _run(
+    model: str,
+    output: str,
+    text_columns: Sequence[str],
+    label_column: str | None,
     mask_algo: str | None,
     mask_input: str | None,
     no_mask_input: bool,
@@ -169,26 +189,41 @@ def _run(
     minutes: float | None = None,
     **given: Any,
 ) -> None:
-    files = {name: given.pop(name) for name in ("model", "output", "calibration", "held_out")}
+    files = {name: given.pop(name) for name in ("calibration", "held_out")}
+    if (text_columns or label_column) and not any(map(is_raw, files.values())):
+        raise click.UsageError("columns are those of a table; give one as --calibration or --held-out")
     algorithm = mask_algo or ("sparsegpt" if files["calibration"] else "mask_1d")
     try:
         is_calibrated = find_algorithm(algorithm).is_calibrated
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--mask-algo") from None
     if is_calibrated and not files["calibration"]:
-        raise click.UsageError(f"--mask-algo {algorithm} needs samples; add --calibration samples.npz")
+        raise click.UsageError(f"--mask-algo {algorithm} needs samples; add --calibration FILE")
     if mask_input is not None and (no_mask_input or not (files["calibration"] or files["held_out"])):
         raise click.UsageError("--mask-input needs samples, and cannot go with --no-mask-input")
     mask = not no_mask_input if mask_input is None else mask_input
     with plain_errors():
         limits: dict[str, Any] = {"metric": find_metric(metric), "budget": budget, "minutes": minutes}
         options = Options(algorithm=algorithm, **given)
-        job = Job(
-            mask_input=mask, options=options, with_peers=not no_peers, **limits, **files
-        ).with_defaults()
+        source, target = open_model(model), Path(output)
         # Whatever could fail at the end is checked before the minutes of work.
-        format_of(output := files.pop("output"))
-        _require_writable([output, report], list(files.values()))
+        _require_writable([target, report], [source.file, Path(model), *files.values()])
+        is_folder = target.is_dir() or not target.suffix or output.endswith(("/", os.sep))
+        if is_folder:
+            source = _as_folder(source, target)
+        else:
+            format_of(target)
+        job = Job(
+            source=source,
+            output=target,
+            writes_folder=is_folder,
+            columns=Columns(text_columns, label_column),
+            mask_input=mask,
+            options=options,
+            with_peers=not no_peers,
+            **limits,
+            **files,
+        ).with_defaults()
         if report is not None:
             page.require_matplotlib()
         with progress_on_stderr(clock := Clock(job.minutes)) as progress:
@@ -199,6 +234,17 @@ def _run(
             tables.show(outcome)
         if report is not None:
             write_atomically(report, page.render(outcome).encode(errors="replace"))
+
+
+def _as_folder(source: ModelSource, target: Path) -> ModelSource:
+    if not hasattr(source, "as_folder"):
+        raise ValueError(
+            f"only a Hugging Face model can be written as a folder; give a file, as in -o {target}.oarlock"
+        )
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} exists already, and is not an empty folder; choose another name")
+    writable: ModelSource = source.as_folder()
+    return writable
 
 
 def _require_writable(targets: list[Path | None], sources: list[Path | None]) -> None:

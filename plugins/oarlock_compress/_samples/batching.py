@@ -222,9 +222,9 @@ class Batcher:
         order = np.resize(order, max(min(len(order) // size, calls), 1) * size)
         return [self._batch(samples, positions) for positions in order.reshape(-1, size)]
 
-    def typical(self, samples: Arrays, count: int) -> Arrays:
-        """A batch of samples of middling length; of fewer than `count` if they are very large."""
-        count = max(self.unit, min(count, self._size))
+    def typical(self, samples: Arrays, count: int, *, is_exact: bool = False) -> Arrays:
+        """A batch of samples of middling length. Unless `is_exact`, it has fewer if they are very large."""
+        count = count if is_exact else max(self.unit, min(count, self._size))
         order = np.argsort(self._lengths(samples), kind="stable")
         return self._batch(samples, np.resize(order[max(len(order) - count, 0) // 2 :], count))
 

@@ -1,4 +1,4 @@
-"""A model's inputs from a user's `.npz` or `.npy` file."""
+"""A model's inputs from a user's `.npz` or `.npy` file, or from texts or images."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ import numpy as np
 from oarlock.extension.ops import Dim
 from oarlock_asp.samples import convert_samples
 from oarlock_compress._samples.inputs import describe_inputs
+from oarlock_hub.samples import Columns, is_raw, prepared_samples
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from numpy.typing import NDArray
 
+    from oarlock.jit import TranslatedLayer
     from oarlock.static import InputSpec
 
     Arrays = dict[str, NDArray[Any]]
@@ -34,24 +36,33 @@ _STACKING_ADVICE = (
 )
 
 
-def read_samples(source: Any, specs: Sequence[InputSpec]) -> Arrays:
+def read_samples(source: Any, model: TranslatedLayer, columns: Columns) -> Arrays:
     """An array for each of a loaded model's inputs, in order, with the samples along the first axis.
 
     That axis is the inputs' own first one, unless the samples are whole calls (`are_calls`). `source` is a
-    file, an array, or a dict of arrays.
+    file, an array, a dict of arrays, or texts or images that the model knows how to prepare.
     """
-    return read_labelled(source, specs, False)[0]
+    return read_labelled(source, model, False, columns)[0]
 
 
 def name_of(source: object) -> str:
-    return str(source) if isinstance(source, Path) else "the given arrays"
+    return (
+        str(source)
+        if isinstance(source, Path)
+        else "the given samples"
+        if isinstance(source, list)
+        else "the given arrays"
+    )
 
 
 def read_labelled(
-    source: Any, specs: Sequence[InputSpec], with_labels: bool
+    source: Any, model: TranslatedLayer, with_labels: bool, columns: Columns
 ) -> tuple[Arrays, NDArray[Any] | None]:
     """The same, and the array of labels if that is wanted and there is one."""
-    path, named = name_of(source), source if isinstance(source, Mapping) else {_UNNAMED: source}
+    path, specs = name_of(source), model.input_spec
+    if is_raw(source):
+        source = prepared_samples(model, source, columns, LABELS if with_labels else None)
+    named = source if isinstance(source, Mapping) else {_UNNAMED: source}
     try:
         found = (
             _read_arrays(source)

@@ -17,6 +17,7 @@ from oarlock_compress._samples.sets import SampleSet, Sets
 if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
     from oarlock_compress._samples.batching import Arrays
+    from oarlock_hub.samples import Columns
 
 _HELD_OUT_SHARE = 10  # one in this many, where no budget rests on them
 _USUALLY_HELD, _MOST_HELD = 0.35, 0.7  # shares, where one does
@@ -48,12 +49,16 @@ class Samples:
         held_out: object,
         mask_input: str | bool,
         with_labels: bool,
+        columns: Columns,
     ) -> None:
         sources = [one for one in (calibration, held_out) if one is not None]
         names = list(map(name_of, sources))
-        given = [SampleSet(*read_labelled(one, model.input_spec, with_labels)) for one in sources]
+        given = [SampleSet(*read_labelled(one, model, with_labels, columns)) for one in sources]
         if with_labels and given[-1].labels is None:
-            raise ValueError(f"this metric needs labels; add an array {LABELS!r} to {names[-1]}")
+            raise ValueError(
+                f"this metric needs labels; add an array {LABELS!r} to {names[-1]}, or give a table and "
+                "its --label-column"
+            )
         self.batcher = _batcher(model, [one.arrays for one in given], names, mask_input)
         self._mask = None if self.batcher.takes_calls else self.batcher.mask
         self.example, self.positions = given[0].arrays, _positions(model, self.batcher, given[-1].arrays)

@@ -24,7 +24,7 @@ def load(path: str | os.PathLike[str]) -> TranslatedLayer:
     try:
         variables = [decode_weight(one, arrays) for one in document["variables"]]
         graph = model_format.decode_graph(document, variables, source.name)
-        layer = TranslatedLayer(graph, source.name, document.get("output_names"))
+        layer = TranslatedLayer(graph, source.name, document.get("output_names"), document.get("metadata"))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
     notify("oarlock_load_post", layer=layer)

@@ -40,7 +40,7 @@ def rewrite_model(
             paths[value] = [tensor._name] if tensor._name else []
     graph = ModelGraph(_program_of(old.inputs, tensors, nodes), old.inputs, paths, old.outputs, old.structure)
     program._forget_tensors()
-    return TranslatedLayer(graph, model._source, model.output_names)
+    return TranslatedLayer(graph, model._source, model.output_names, model.metadata)
 
 
 def _variables_read(nodes: Sequence[Node], outputs: Sequence[Value]) -> dict[Value, None]:

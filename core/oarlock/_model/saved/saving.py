@@ -72,14 +72,12 @@ def save(
     with saving(layer, input_spec, configs):
         _check_configs(configs)
         graph = _trace_for_inference(layer, input_spec)
-        write_model(target, graph, configs.get("pack_sparse", True), _output_names(layer, graph))
+        write_model(target, graph, configs.get("pack_sparse", True), **_carried(layer, graph))
 
 
-def write_model(target: Path, graph: ModelGraph, pack: bool, output_names: list[str] | None = None) -> None:
-    document = model_format.encode_graph(graph)
+def write_model(target: Path, graph: ModelGraph, pack: bool, **carried: object) -> None:
+    document = model_format.encode_graph(graph) | carried
     document["variables"], arrays = encode_weights(graph, pack)
-    if output_names is not None:
-        document["output_names"] = output_names
     Writer(model_format.KIND, model_format.VERSION, document, arrays).to_path(target)
 
 
@@ -113,7 +111,7 @@ def translate(
     layer = _as_layer(layer)
     with overriding(thread, origin=source):
         graph = _trace_for_inference(layer, input_spec)
-    return TranslatedLayer(graph, source or type(layer).__name__, _output_names(layer, graph))
+    return TranslatedLayer(graph, source or type(layer).__name__, **_carried(layer, graph))
 
 
 def _as_layer(layer: object) -> Layer:
@@ -124,10 +122,14 @@ def _as_layer(layer: object) -> Layer:
     return layer
 
 
-def _output_names(layer: Layer, graph: ModelGraph) -> list[str] | None:
-    if isinstance(layer, TranslatedLayer) and len(layer.output_names) == len(graph.outputs):
-        return layer.output_names  # a forward hook may have changed what it returns
-    return None
+def _carried(layer: Layer, graph: ModelGraph) -> dict[str, Any]:
+    """What a loaded model has beside its graph."""
+    if not isinstance(layer, TranslatedLayer):
+        return {}
+    carried: dict[str, Any] = {"metadata": layer.metadata} if layer.metadata else {}
+    if len(layer.output_names) == len(graph.outputs):  # a forward hook may have changed what it returns
+        carried["output_names"] = layer.output_names
+    return carried
 
 
 def _trace_for_inference(layer: Layer, input_spec: object) -> ModelGraph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any, Self
 
 from oarlock._kernel.base.state import current_device, overriding, thread
@@ -29,16 +30,24 @@ class TranslatedLayer(Layer):
     """A model as a graph of ops, such as `jit.load` gives.
 
     In eval mode it runs a prepared plan. After `train()`, or given an input that needs a gradient, it runs
-    op by op with autograd, like any layer. `input_spec` and `output_names` describe it.
+    op by op with autograd, like any layer. `input_spec` and `output_names` describe it. `metadata` is a dict
+    of JSON data, which is saved with it and passes to the models that are made from it.
     """
 
-    untraced_members: tuple[str, ...] = ("_graph", "_prepared", "input_spec", "output_names")
+    untraced_members: tuple[str, ...] = ("_graph", "_prepared", "input_spec", "output_names", "metadata")
 
-    def __init__(self, graph: ModelGraph, source: str, output_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        graph: ModelGraph,
+        source: str,
+        output_names: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.training = False
         self.input_spec = [InputSpec(*value.spec, value.name) for value in graph.inputs]
         self.output_names = list(output_names or (f"output_{index}" for index in range(len(graph.outputs))))
+        self.metadata: dict[str, Any] = copy.deepcopy(dict(metadata or {}))
         self._graph, self._source = graph, source
         self._input_names = [value.name for value in graph.inputs]
         tensors = graph.tensors

@@ -1,0 +1,1 @@
+from oarlock_hub import *

@@ -1,0 +1,1 @@
+"""From a name, a folder or a torch module to a loaded model."""

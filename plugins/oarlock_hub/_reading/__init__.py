@@ -1,0 +1,1 @@
+"""Users' files of texts and images, as records."""

@@ -2,8 +2,8 @@
 
     python benchmarks/pipelines.py agreement speed --data DATA --peer-python build/optimum/bin/python
 
-`make bench-pipelines` sets the peers up. tasks.py says what DATA holds. No model is calibrated on a sample that
-it is then compared on. What it makes stays in `--work`, and is used again.
+`make bench-pipelines` sets the peers up. tasks.py says what DATA holds. No model is calibrated on a sample
+that it is then compared on. What it makes stays in `--work`, and is used again.
 """
 
 import argparse
@@ -127,7 +127,8 @@ def speed(options):
     runners["oarlock int8"] = sys.executable, compressed("embeddings", options, recipe="int8")
     runners["oarlock, by default"] = sys.executable, compressed("embeddings", options)
     print(
-        "| Runner | Sentences a second | Batch size | Against the fastest peer | Spearman |\n|---|--:|--:|--:|--:|"
+        "| Runner | Sentences a second | Batch size | Against the fastest peer | Spearman |\n|---|"
+        + "--:|" * 4
     )
     found = {}
     for runner, (python, model) in runners.items():

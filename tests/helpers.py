@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -147,3 +148,9 @@ def python(code, *, check=True, cwd=None, **environment):
     )
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def blocks_of(page):
+    """Each fenced block of a page: its language, its code, and any `text` block straight after it."""
+    pattern = r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?"
+    return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL)

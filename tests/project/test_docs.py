@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 import oarlock
-from helpers import most_in_a_group
+from helpers import blocks_of, most_in_a_group
 from oarlock._kernel.ir import registry
 from oarlock_hookspecs import hooks
 from onnx_helpers import exported
 from runner_helpers import finished
 
 ROOT = Path(__file__).parents[2]
+NEEDS_THE_HUB = ROOT / "docs" / "hub-tutorial.md"  # which test_install.py runs
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
@@ -34,7 +35,7 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
     """
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "page"}
-    for kind, code, printed in re.findall(r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
+    for kind, code, printed in blocks_of(page) if page != NEEDS_THE_HUB else []:
         if file := re.match(r"# (\w+\.\w+)\n", code):
             with Path(file[1]).open("a", encoding="utf-8") as target:
                 target.write(code[file.end() :])

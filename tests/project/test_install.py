@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from helpers import blocks_of
+
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +90,23 @@ def test_the_example_plugins_side_by_side(run, wheel, tmp_path):
         run("pytest", example, OARLOCK_DISABLE="gradient_monitor" if "backend" in example.name else "")
         run("python", "-W", "error", "-c", blocks_in(example / "README.md"))
     run("mypy", "--strict", *(example / example.name.replace("-", "_") for example in examples))
+
+
+def test_from_a_name_to_a_served_model(run, wheel, tmp_path):
+    run("pip", "install", f"{wheel}[hub]", "torch==2.13.0")
+    samples, compressing, *serving = blocks_of(ROOT / "docs" / "hub-tutorial.md")
+    run("python", "-c", samples[1])
+    assert "A drop-in replacement" in run(*compressing[1].split())
+    assert re.search(
+        "from sentence-transformers/.* at revision [0-9a-f]{40}", run("oarlock", "inspect", "minilm")
+    )
+
+    run("pip", "uninstall", "--yes", "torch", "transformers", "onnx", "onnxruntime")
+    printed = run("python", "-c", "".join(code for kind, code, _ in serving if kind == "python"))
+    assert printed.startswith("".join(text for *_, text in serving))
+    run(*next(code for kind, code, _ in serving if kind == "sh").split())
+    lines = [(tmp_path / name).read_text().splitlines() for name in ("sentences.txt", "vectors.jsonl")]
+    assert len(lines[0]) == len(lines[1]) > 100
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")

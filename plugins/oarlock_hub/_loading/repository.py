@@ -68,13 +68,24 @@ class Repository:
 
     def fetch(self, *patterns: str) -> None:
         """Those of these files that exist."""
-        if self.commit is not None:
-            import huggingface_hub
+        if self.commit is None:
+            return
+        import huggingface_hub
+        from huggingface_hub import logging, utils
 
-            with _explained(self.name, self.commit):
+        # It warns of patterns that match nothing, and only weights take long enough for a progress bar.
+        level, hides = logging.get_verbosity(), CONFIG in patterns and not utils.are_progress_bars_disabled()
+        logging.set_verbosity_error()
+        try:
+            with (
+                _explained(self.name, self.commit),
+                utils.disable_progress_bars() if hides else contextlib.nullcontext(),
+            ):
                 huggingface_hub.snapshot_download(
                     self.name, revision=self.commit, allow_patterns=list(patterns)
                 )
+        finally:
+            logging.set_verbosity(level)
 
     def json(self, name: str) -> Any:
         """`{}` if there is no such file."""

@@ -64,6 +64,8 @@ def write_folder(repository: Repository, original: TorchModel, values: Arrays, p
             for file in filter(Path.is_file, repository.folder.glob(pattern)):
                 (copy := draft / file.relative_to(repository.folder)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
+        if repository.commit:
+            original.module.config.pruned_from = f"{repository.name}@{repository.commit}"
         original.module.save_pretrained(draft)
         for name in values:  # the Dense modules of sentence-transformers
             if name.startswith(f"{HEAD}.") and name.endswith(".linear.weight"):

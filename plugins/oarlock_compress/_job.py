@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 def run(job: Job, clock: Clock, progress: Reporter) -> tuple[TranslatedLayer, Outcome]:
     progress("loading", 0, 1)
     original, judge, sets, each = job.source.load(), None, None, 0.0
+    if job.output and job.output.exists() and job.source.file and job.output.samefile(job.source.file):
+        raise ValueError(f"{job.output} is the model's own file; choose another name")
     require_floats(original)
     choices = None if job.options.pruned else Choices(original, job.options)
     if job.calibration is not None or job.held_out is not None:

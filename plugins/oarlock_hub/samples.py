@@ -22,7 +22,7 @@ from oarlock_hub._serving import Serving
 from oarlock_hub._texts import Tokenizer, padded, windows
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Iterator
 
     from numpy.typing import NDArray
 
@@ -72,7 +72,7 @@ def prepared_samples(
         records = read_records(source, serving, columns, bool(labels_key))
     else:
         records, labels_key = [_record(one, serving) for one in source], None
-    if not (chosen := _at_random(records, _MOST_BYTES // _bytes_each(serving), name)):
+    if not (chosen := _at_random(_complete(records), _MOST_BYTES // _bytes_each(serving), name)):
         raise ValueError(f"{name} holds no {'texts' if serving.text else 'images'}")
     labels = {labels_key: np.array(label_numbers(chosen, serving))} if labels_key else {}
     if serving.text is not None:
@@ -93,6 +93,19 @@ def _record(item: Any, serving: Serving) -> Record:
         )
         raise TypeError(f"a sample for {serving.task} is {each}, not {item!r:.80}")
     return Record(inputs)
+
+
+def _complete(records: Iterable[Record]) -> Iterator[Record]:
+    """A row with an empty cell is no sample: it may be a total, or a text that was lost."""
+    first, count = None, 0
+    for record in records:
+        if all(not isinstance(one, str) or one.strip() for one in record.inputs):
+            yield record
+        else:
+            first, count = first or record, count + 1
+    if first is not None:
+        where = f"; the first is at {first.place}" if first.path else ""
+        warnings.warn(f"{count} samples have an empty text, and are left out{where}", stacklevel=3)
 
 
 def _longest(serving: Serving) -> int:

@@ -17,7 +17,7 @@ from oarlock_hub._loading.exporting import TorchModel, exported, flattened
 from oarlock_hub._loading.originals import without_chatter
 from oarlock_hub._loading.pretrained import PretrainedSource
 from oarlock_hub._loading.repository import Repository
-from oarlock_hub._loading.scratch import scratch_folder
+from oarlock_hub._loading.scratch import Scratch
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -36,11 +36,10 @@ def module_source(module: Any, input_spec: Sequence[Any] | None) -> ModelSource:
     if input_spec is not None:
         return _ModuleSource(module, input_spec)
     if any(one.__module__.startswith("sentence_transformers.") for one in type(module).__mro__):
+        scratch = Scratch()
         with without_chatter():
-            module.save_pretrained(
-                str(folder := scratch_folder(holder := copy.copy(module))), create_model_card=False
-            )
-        return PretrainedSource(Repository(name, folder), holder=holder)
+            module.save_pretrained(str(folder := scratch.path / name), create_model_card=False)
+        return PretrainedSource(Repository.in_folder(folder), scratch=scratch)
     if isinstance(module, transformers.PreTrainedModel) and (origin := module.name_or_path):
         if Path(origin).is_dir():
             return PretrainedSource(Repository.in_folder(Path(origin)), module)
@@ -55,7 +54,8 @@ def module_source(module: Any, input_spec: Sequence[Any] | None) -> ModelSource:
 
 class _ModuleSource:
     def __init__(self, module: Any, input_spec: Sequence[Any]) -> None:
-        self.name, self.file = type(module).__name__, scratch_folder(self) / "model.onnx"
+        self._scratch = Scratch()
+        self.name, self.file = type(module).__name__, self._scratch.path / "model.onnx"
         parameters = inspect.signature(module.forward).parameters
         names = [name for name, one in parameters.items() if one.kind == one.POSITIONAL_OR_KEYWORD]
         specs = [

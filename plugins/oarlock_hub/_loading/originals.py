@@ -16,7 +16,7 @@ from oarlock_hub._loading.exporting import TorchModel
 from oarlock_hub._texts import CACHE, INPUTS
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Container, Iterator
 
     from oarlock_hub._loading.describing import Description
     from oarlock_hub._loading.repository import Repository
@@ -49,11 +49,24 @@ def without_chatter() -> Iterator[None]:
 
 def load_module(repository: Repository, description: Description) -> Any:
     config, task = description.config, description.serving.task
-    stated = getattr(transformers, (config.architectures or ["?"])[0], None)
-    # An embedding model is loaded with any head that it has, which a folder that is written must keep.
-    maker = getattr(transformers, _CLASSES[task]) if task in _CLASSES else stated or transformers.AutoModel
-    # Naming the attention also keeps a config from asking for a kernel off the Hub, which is code.
+    if task in _CLASSES:
+        makers = [getattr(transformers, _CLASSES[task])]
+    else:  # with any head that it has weights for, which a folder that is written must keep
+        makers = [getattr(transformers, (config.architectures or ["?"])[0], None), transformers.AutoModel]
+    for maker in filter(None, makers):
+        module, absent = _from_pretrained(maker, repository)
+        if not (missing := [key for key in absent if task != _serving.EMBEDDINGS or "pooler." not in key]):
+            return module
+    raise ValueError(
+        f"{repository.name} lacks the weights {missing[:3]}, which would be random; fine-tune it, and save "
+        "all of it"
+    )
+
+
+def _from_pretrained(maker: Any, repository: Repository) -> tuple[Any, list[str]]:
+    """The module, and the weights that its files lack."""
     options = {"dtype": "float32", "trust_remote_code": False, "local_files_only": True, "weights_only": True}
+    # Naming the implementations also keeps a config from asking for a kernel off the Hub, which is code.
     options |= {"output_loading_info": True, "experts_implementation": "eager"}
     try:
         try:
@@ -64,13 +77,7 @@ def load_module(repository: Repository, description: Description) -> Any:
         raise
     except Exception as error:  # damaged files raise whatever their readers do
         raise ValueError(f"transformers cannot load {repository.name}: {error}") from error
-    is_pooler_used = task != _serving.EMBEDDINGS
-    if missing := sorted(key for key in report["missing_keys"] if is_pooler_used or "pooler." not in key):
-        raise ValueError(
-            f"{repository.name} lacks the weights {missing[:3]}, which would be random; fine-tune it, and "
-            "save all of it"
-        )
-    return module
+    return module, sorted(report["missing_keys"])
 
 
 def in_torch(module: Any, description: Description) -> TorchModel:
@@ -91,13 +98,14 @@ def in_torch(module: Any, description: Description) -> TorchModel:
     if serving.image is not None:
         return TorchModel(module, call, [InputSpec(["batch", 3, *serving.image.size], name="pixel_values")])
     if serving.task == _serving.TEXT_GENERATION:
-        return _decoder(module, "position_ids" in accepted)
+        return _decoder(module, accepted)
     names = [name for name in INPUTS if name in description.inputs and name in accepted]
     return TorchModel(module, call, [InputSpec(_TEXT_AXES, "int64", name) for name in names])
 
 
-def _decoder(module: Any, has_positions: bool) -> TorchModel:
+def _decoder(module: Any, accepted: Container[str]) -> TorchModel:
     """Its cache of keys and values goes in and comes out, under the names that Optimum gives them."""
+    keyword = "cache" if "cache" in accepted else "past_key_values"  # transformers has renamed it
 
     def by_name(cache: Any, prefix: str) -> dict[str, Any]:
         return {
@@ -110,11 +118,12 @@ def _decoder(module: Any, has_positions: bool) -> TorchModel:
         past = [one for name, one in inputs.items() if name.startswith(CACHE)]
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
         others = {name: one for name, one in inputs.items() if not name.startswith(CACHE)}
-        logits = module(**others, past_key_values=cache, use_cache=True).logits
+        logits = module(**others, **{keyword: cache}, use_cache=True).logits
         return {"logits": logits} | by_name(cache, PRESENT)
 
     with torch.no_grad():
-        cache = module(torch.ones(1, 2, dtype=torch.int64), use_cache=True).get("past_key_values")
+        results = module(torch.ones(1, 2, dtype=torch.int64), use_cache=True).values()
+    cache = next((one for one in results if isinstance(one, transformers.Cache)), None)
     if not all(getattr(one, "keys", None) is not None for one in getattr(cache, "layers", [None])):
         raise ValueError(
             f"a {type(module).__name__} keeps more than keys and values, which oarlock cannot export"
@@ -122,7 +131,7 @@ def _decoder(module: Any, has_positions: bool) -> TorchModel:
     inputs = [
         InputSpec(_TEXT_AXES, "int64", "input_ids"),
         InputSpec(["batch", "total"], "int64", "attention_mask"),
-        *[InputSpec(_TEXT_AXES, "int64", "position_ids")] * has_positions,
+        *[InputSpec(_TEXT_AXES, "int64", "position_ids")] * ("position_ids" in accepted),
         *(
             InputSpec(["batch", one.shape[1], "past", one.shape[3]], name=name)
             for name, one in by_name(cache, CACHE).items()

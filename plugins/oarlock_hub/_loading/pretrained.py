@@ -14,7 +14,7 @@ from oarlock_hub._loading import checking
 from oarlock_hub._loading.describing import describe
 from oarlock_hub._loading.exporting import exported
 from oarlock_hub._loading.originals import in_torch, load_module, without_chatter
-from oarlock_hub._loading.scratch import scratch_folder
+from oarlock_hub._loading.scratch import Scratch
 from oarlock_hub._loading.writing import HEAD, put_values, require_same_outputs, write_folder
 from oarlock_hub._texts import CACHE, INPUTS
 
@@ -31,19 +31,19 @@ if TYPE_CHECKING:
 
 
 class PretrainedSource:
-    """A `module` takes the place of the repository's weights. `holder` is kept for as long as this is."""
+    """A `module` takes the place of the repository's weights."""
 
     def __init__(
         self,
         repository: Repository,
         module: Any = None,
         *,
-        holder: object = None,
+        scratch: Scratch | None = None,
         keeps_weights: bool = False,
     ) -> None:
         self.name = f"{repository.name}@{repository.commit}" if repository.commit else repository.name
         self.file: Path | None = None
-        self._repository, self._module, self._holder = repository, module, holder
+        self._repository, self._module, self._scratch = repository, module, scratch or Scratch()
         self._keeps_weights = keeps_weights
 
     @functools.cached_property
@@ -94,7 +94,7 @@ class PretrainedSource:
                 return layer
         if original is None:
             raise FileNotFoundError(f"{self.name} has no weights: no model.safetensors or onnx/model.onnx")
-        file = scratch_folder(self) / "model.onnx"
+        file = self._scratch.path / "model.onnx"
         layer, self.file = exported(original, self.name, probes, file, self._keeps_weights), file
         return layer
 

@@ -8,8 +8,9 @@ import weakref
 from pathlib import Path
 
 
-def scratch_folder(owner: object) -> Path:
-    """It is deleted with `owner`, or at exit."""
-    folder = tempfile.mkdtemp(prefix="oarlock-")
-    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+class Scratch:
+    """`path` is deleted with this object, or at exit."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="oarlock-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)

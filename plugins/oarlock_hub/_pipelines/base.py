@@ -54,6 +54,8 @@ class Pipeline(abc.ABC):
 
     def each(self, inputs: Iterable[Any], **options: Any) -> Any:
         """One result for each input, however many there are."""
+        if hasattr(inputs, "columns"):  # iterating over it would give its headings
+            raise TypeError("the inputs are a whole table; give one of its columns")
         options = self._defaults | self._checked(options)
         most, remaining = options.pop("batch_size", None), iter(inputs)
         parts = iter(lambda: list(itertools.islice(remaining, _AT_ONCE)), [])

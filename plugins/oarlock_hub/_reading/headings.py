@@ -50,13 +50,13 @@ def columns_in(headings: Sequence[str], wanted: Wanted, path: Path) -> tuple[lis
 
 def no_columns(path: Path, first: Sequence[str], wanted: Wanted) -> ValueError:
     asked = wanted.columns
-    names = [
-        *(asked.inputs or wanted.usual[0]),
-        *([asked.label or LABELS[0]] * bool(asked.label or wanted.needs_labels)),
-    ]
+    parts = [list(asked.inputs) or f"one with a usual name, such as {min(wanted.usual, key=len)[0]!r}"]
+    if asked.label or wanted.needs_labels:
+        parts.append(f"for the labels {asked.label or LABELS[0]!r}")
     option = "--image-column" if wanted.usual == IMAGES else "--text-column"
     return ValueError(
-        f"{path} lacks one of the columns {names}: it starts with {[one[:30] for one in first[:12]]}. Name "
-        f"them with {option}{' (twice for pairs)' * (2 in wanted.counts)} and any --label-column, or give "
-        "their numbers from 1 if there is no header"
+        f"{path} lacks a column that is needed ({', and '.join(map(str, parts))}): it starts with "
+        f"{[one[:30] for one in first[:12]]}. Name them with {option}"
+        f"{' (twice for pairs)' * (2 in wanted.counts)} and any --label-column, or give their numbers from 1 "
+        "if there is no header"
     )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from oarlock_hub import _serving
 from oarlock_hub._reading.headings import plain
@@ -33,13 +34,18 @@ def label_numbers(records: Sequence[Record], serving: Serving) -> list[float]:
         for part in name.split(","):  # as ImageNet's classes have
             synonyms[_spelling(part)].add(index)
     indices = synonyms | whole
-    if all(_spelling(one.label) in indices for one in records) or not all(map(_is_number, records)):
-        return [_index(one, indices, classes) if classes else _number(one) for one in records]
+    is_named = all(_spelling(one.label) in indices for one in records)
+    if is_named or not all(map(_is_number, records)):
+        # Among indices, it is the label that is none which the error must name.
+        odd_first = sorted(records, key=_is_number)
+        found = {id(one): _index(one, indices, classes) if classes else _number(one) for one in odd_first}
+        return [found[id(one)] for one in records]
     numbers = list(map(_number, records))
     for record, number in zip(records, numbers, strict=True):
         if classes and number not in range(len(classes)):
             raise ValueError(
-                f"{record.place} has the label {record.label}, but the classes are 0 to {len(classes) - 1}"
+                f"{record.place} has the label {record.label}, but the classes are 0 to {len(classes) - 1}; "
+                "correct it, or remove that sample"
             )
     return numbers
 
@@ -58,13 +64,18 @@ def _index(record: Record, indices: dict[str, set[int]], classes: list[str]) -> 
     return min(found)
 
 
-def _is_number(record: Record) -> bool:
+def _value(label: Any) -> float:
+    """NaN if it is no number. A comma before one or two digits cannot be one between thousands."""
     with contextlib.suppress(TypeError, ValueError):
-        return math.isfinite(float(record.label))
-    return False
+        return float(re.sub(r",(?=\d{1,2}$)", ".", label) if isinstance(label, str) else label)
+    return math.nan
+
+
+def _is_number(record: Record) -> bool:
+    return math.isfinite(_value(record.label))
 
 
 def _number(record: Record) -> float:
     if not _is_number(record):
         raise ValueError(f"{record.place} has the label {record.label!r}; write a number, such as 3.5")
-    return float(record.label)
+    return _value(record.label)

@@ -25,8 +25,8 @@ def lines_of(path: Path) -> Iterator[str]:
         for number, line in enumerate(file, 1):
             if _NOT_TEXT.search(line):
                 raise ValueError(
-                    f"{path}, line {number}, is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, as "
-                    '"CSV UTF-8"), and unpack it if it is compressed'
+                    f"{path}, line {number}, is not UTF-8 text, or has a NUL; save the file as UTF-8 (in a "
+                    'spreadsheet, as "CSV UTF-8"), and unpack it if it is compressed'
                 )
             yield line.removeprefix("\ufeff")  # as files that were joined have
 

@@ -267,6 +267,8 @@ def test_an_incomplete_folder_is_refused(text_folder):
     folder = text_folder("BertModel")
     edited("model/config.json", architectures=["BertForTokenClassification"])
     assert "lacks the weights ['classifier.bias'" in command(f"inspect {folder}", 1).stderr
+    edited("model/config.json", architectures=["BertForMaskedLM"])  # as all-mpnet-base-v2 says
+    assert "For embeddings, from model" in command(f"inspect {folder}").stdout
     edited("model/config.json", architectures=["BertForMultipleChoice"])
     assert "is a BertForMultipleChoice" in command(f"inspect {folder}", 1).stderr
     edited("model/config.json", architectures=["BertModel"])

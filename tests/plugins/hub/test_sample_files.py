@@ -110,8 +110,17 @@ def test_labels_by_name_or_by_index():
     assert labels("positive", "NEGATIVE") == labels("1.0", "0") == [1, 0]
     with pytest.raises(ValueError, match="line 3 has the label 'neutral', which is not one"):
         labels("positive", "neutral")
+    with pytest.raises(ValueError, match="line 3 has the label 'n/a'"):
+        labels("1", "n/a")
     with pytest.raises(ValueError, match="line 3 has the label 2, but the classes are 0 to 1"):
         labels("1", "2")
+
+
+def test_a_total_row_is_left_out_and_a_decimal_comma_is_read():
+    Path("a.csv").write_text("sentence1;sentence2;score\ngood;bad;3,5\nTotal;;3,5\n")
+    with pytest.warns(UserWarning, match="an empty text, and are left out; the first is at a.csv, line 3"):
+        arrays = prepared_samples(text_model("embeddings"), Path("a.csv"), Columns(), "y")
+    assert (arrays["y"].tolist(), len(arrays["input_ids"])) == ([3.5], 2)
 
 
 def test_predict_gives_each_line_its_answer():

@@ -1,4 +1,4 @@
-"""ONNX's QuantizeLinear and DequantizeLinear, for a model that other runtimes are to run in int8."""
+"""ONNX's QuantizeLinear and DequantizeLinear, for models that come from other runtimes or go to them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 import oarlock
 from oarlock.extension.ops import Op, Spec, find_op
+from oarlock_quant._integer import BYTES, SATURATE
 
 if TYPE_CHECKING:
     from oarlock import Tensor
@@ -15,26 +16,38 @@ if TYPE_CHECKING:
 _LINEAR = find_op("linear")
 
 
-def _infer_quantize(x: Spec, scale: Spec, zero: Spec) -> Spec:
-    if (x.dtype, scale, zero) != (oarlock.float32, Spec((), x.dtype), Spec((), oarlock.uint8)):
-        raise ValueError(f"quantizing takes float32, a scale and a uint8 zero point, not {[x, scale, zero]}")
-    return Spec(x.shape, zero.dtype)
+def _require_grid(values: Spec, levels: Spec, scales: Spec, zeros: Spec, axis: int) -> None:
+    shapes = ((), (1,), levels.shape[axis : axis + 1])
+    fits = scales.shape in shapes and zeros.shape in shapes and zeros.dtype == levels.dtype
+    if not fits or levels.dtype.kind not in "iu" or not scales.dtype == values.dtype == "float32":
+        raise ValueError(f"{scales} and {zeros} are not scales and zero points for axis {axis} of {values}")
+
+
+def _infer_quantize(x: Spec, scales: Spec, zeros: Spec, *, axis: int = 0) -> Spec:
+    _require_grid(x, levels := Spec(x.shape, zeros.dtype), scales, zeros, axis)
+    if zeros.dtype not in BYTES:
+        raise ValueError(f"quantizing takes int8 or uint8 zero points, not {zeros}")
+    return levels
 
 
 def _infer_dequantize(levels: Spec, scales: Spec, zeros: Spec, *, axis: int) -> Spec:
-    fits = scales.shape in ((), levels.shape[axis : axis + 1]) and zeros == Spec(scales.shape, levels.dtype)
-    if not fits or levels.dtype.kind not in "iu" or scales.dtype != "float32":
-        raise ValueError(f"{scales} and {zeros} are not scales and zero points for axis {axis} of {levels}")
-    return Spec(levels.shape, scales.dtype)
+    _require_grid(values := Spec(levels.shape, oarlock.float32), levels, scales, zeros, axis)
+    return values
 
 
-def _quantize_parts(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    return ((x / scale).round() + zero.astype("float32")).clip(0, 255).astype("uint8")
+def along(numbers: Tensor, rank: int, axis: int) -> Tensor:
+    """One number, or one for each position along `axis`, to broadcast against `rank` axes."""
+    shape = [] if numbers.spec.shape in ((), (1,)) else [-1, *[1] * (rank - axis - 1)]
+    return numbers if len(shape) == numbers.ndim else numbers.reshape(shape)
+
+
+def _quantize_parts(x: Tensor, scales: Tensor, zeros: Tensor, *, axis: int = 0) -> Tensor:
+    return SATURATE(x / along(scales, x.ndim, axis), along(zeros, x.ndim, axis))
 
 
 def _dequantize_parts(levels: Tensor, scales: Tensor, zeros: Tensor, *, axis: int) -> Tensor:
-    shape = [-1, *[1] * (levels.ndim - axis - 1)] if scales.ndim else []
-    return (levels.astype("float32") - zeros.astype("float32").reshape(shape)) * scales.reshape(shape)
+    centred = levels.astype("int32") - along(zeros.astype("int32"), levels.ndim, axis)
+    return centred.astype("float32") * along(scales, levels.ndim, axis)
 
 
 def _infer_biased(x: Spec, weight: Spec, bias: Spec, **attributes: Any) -> Spec:

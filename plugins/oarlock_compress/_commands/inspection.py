@@ -39,7 +39,7 @@ def inspect(file: Path, plan: bool, as_json: bool) -> None:
         click.echo(json.dumps(facts, indent=2))
         return
     pruned = sum(weight["pattern"] is not None for weight in facts["weights"])
-    int8 = sum(weight["dtype"] == "int8" for weight in facts["weights"])
+    int8 = sum(weight["dtype"] in ("int8", "uint8") for weight in facts["weights"])
     click.echo(
         f"{printable(file)}: {facts['bytes']:,} bytes, {facts['parameters']:,} parameters; "
         f"{pruned} of {len(facts['weights'])} weights are pruned{f', and {int8} are int8' if int8 else ''}\n"
@@ -74,6 +74,7 @@ def _facts(model: TranslatedLayer) -> dict[str, Any]:
     program, kernels = model.program(), weight_kernels(model)
     by_parameter = {one.parameter: one for one in weights_of(model)}
     weights = []
+    found: dict[str, Any]
     for path, weight in model.named_parameters():
         if (read := by_parameter[weight]).uses or weight.ndim > 1:
             storage = storage_of(weight)
@@ -84,9 +85,12 @@ def _facts(model: TranslatedLayer) -> dict[str, Any]:
             weights.append(_end(path, weight.spec) | found)
     quantized = int8_weights(model)
     for one in quantized:
-        density = np.count_nonzero(one.values.numpy()) / max(math.prod(one.shape), 1)
-        found = {"pattern": PATTERN_NAMES[one.pattern], "density": density, "kernel": kernels.get(one.values)}
-        weights.append({"name": one.name, "dtype": "int8", "shape": list(one.shape)} | found)
+        found = {
+            "pattern": PATTERN_NAMES[one.pattern],
+            "density": one.density(),
+            "kernel": kernels.get(one.values),
+        }
+        weights.append({"name": one.name, "dtype": one.values.dtype.name, "shape": list(one.shape)} | found)
     shapes: list[Any] = [one.shape for one in model.parameters()] + [list(one.shape) for one in quantized]
     return {
         "parameters": sum(map(math.prod, shapes)),

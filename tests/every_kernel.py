@@ -74,6 +74,19 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def in_int8(images):
         return [one(images if one.weight.ndim > 2 else images[:, :, 0]) for one in quantized]
 
+    def with_zero_points(levels):
+        zero, bytes_ = oarlock.to_tensor(np.uint8(9)), small.view("uint8")
+        matrix, filters = map(oarlock.to_tensor, (bytes_.T.copy(), np.resize(bytes_, (70, 3, 2, 3))))
+        product, geometry = (
+            find_op("quant.integer_matmul"),
+            {"stride": (2, 1), "dilation": (1, 1), "groups": 1},
+        )
+        sums = find_op("quant.integer_conv2d")(levels, zero, filters, zero, padding=(1, 0, 0, 2), **geometry)
+        return [
+            find_op("quant.saturate")(sums.astype("float32") / 4096, zero).astype("float32"),
+            *(product(levels, zero, other, zero, transpose_y=False) for other in (matrix, levels)),
+        ]
+
     small = np.arange(37 * 21).astype("int8").reshape(37, 21)
     cases = [(packed, normal(5, 70)), (moving_narrow_elements, small, np.arange(5) * 7)]
     cases += [
@@ -83,6 +96,7 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     cases += [(in_int8, normal(2, 22, 5, 70)), (convolving, normal(3, 3, 11, 38))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]
     cases += [(updating, normal(rows, 13), np.arange(rows) * 6 % 37) for rows in row_counts]
+    cases += [(with_zero_points, np.resize(small, (2, 3, 21, 21)).view("uint8"))]
     for function, *arrays in cases:
         eager = function(*map(oarlock.to_tensor, arrays))
         yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)

@@ -9,6 +9,7 @@ from oarlock_native._attention import with_fused_attention
 from oarlock_native._grouping import steps_of
 from oarlock_native._layout import with_channels_last
 from oarlock_native._quantized_inputs import with_int8_joined, with_quantized_inputs
+from oarlock_native._requantized import with_levels_stored
 from oarlock_native._steps.movement import ViewStep
 from oarlock_native._widening import with_float32_arithmetic
 
@@ -37,6 +38,7 @@ class Schedule:
         nodes: Sequence[Node] = with_float32_arithmetic(segment.nodes, segment.mutable)
         nodes = with_fused_attention(with_channels_last(nodes, segment), segment)
         nodes = with_quantized_inputs(_needed(nodes, segment.outputs), segment.mutable)
+        nodes = with_levels_stored(nodes)
         self.steps = with_int8_joined(steps_of(nodes, segment.outputs, segment.mutable))
         self.owners: dict[Value, Value] = {}
         for node in (step.node for step in self.steps if isinstance(step, ViewStep)):

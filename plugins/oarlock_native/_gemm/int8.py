@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock_native._gemm.config import Int8Config, int8_config
 from oarlock_native._gemm.int8_weights import panels_of
@@ -13,10 +13,10 @@ from oarlock_native._lowering.formulas import Int, largest, later_fields, prod
 from oarlock_native._runtime.memory import CACHE_LINE, ceil_div, round_up
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable, Sequence
+    from collections.abc import Callable, Hashable, Mapping, Sequence
 
     from oarlock.extension.programs import Node
-    from oarlock_native._codegen.builder import Launch
+    from oarlock_native._codegen.builder import Kernel, Launch
     from oarlock_native._gemm.operands import FusedEnding
     from oarlock_native._lowering.steps import Lowering
 
@@ -108,28 +108,43 @@ def int8_launch(
     ending: FusedEnding | None = None,
 ) -> tuple[Launch, Int]:
     """Each product is a node and its C. Also returns whether whole rows go to `then`."""
-    config, target, M = (
-        int8_config(lowering.target, products[0][0].attributes["pattern"]),
-        lowering.target,
-        prod(rows.grid),
-    )
-    parts, panels = [], 0
+    config, parts = int8_config(lowering.target, products[0][0].attributes["pattern"]), []
     for node, c in products:
         b, (scales, bias) = panels_of(lowering, node, config.layout), node.inputs[4:]
         parts.append((b, c, int(scales.spec.shape[0]), scales, bias))
-        panels += len(b)
+    options = ending.ops if ending else ()
+    arguments = {"parameters": rows.parameters, "epilogue": epilogue, "then": then}
+    arguments |= {f"parameters_stride{axis}": stride for axis, stride in enumerate(rows.parameters_strides)}
+    return tiled_launch(
+        lowering,
+        config,
+        rows,
+        parts,
+        lambda mr, fetches: int8_gemm(lowering.target, config.layout, mr, fetches, options),
+        arguments | dict(ending.arguments if ending else {}),
+    )
+
+
+def tiled_launch(
+    lowering: Lowering,
+    config: Int8Config,
+    rows: Rows,
+    parts: Sequence[tuple[Any, ...]],
+    kernel: Callable[[int, int], Kernel],
+    own_arguments: Mapping[str, object],
+) -> tuple[Launch, Int]:
+    """A part has its `PART_ARGUMENTS`. `kernel` takes a tile's rows, and the cache lines to fetch."""
+    M, panels, panel_bytes = prod(rows.grid), sum(len(part[0]) for part in parts), parts[0][0].shape[1]
     arguments = {
         f"{name}{number}": parts[number][index] if number < len(parts) else 0
         for number in range(MOST_PARTS)
         for index, name in enumerate(PART_ARGUMENTS)
     }
-    for axis in range(3):
-        arguments[f"a_stride{axis}"] = rows.a_strides[axis]
-        arguments[f"parameters_stride{axis}"] = rows.parameters_strides[axis]
+    arguments |= {f"a_stride{axis}": stride for axis, stride in enumerate(rows.a_strides)}
     for axis, (count, stride) in enumerate(rows.runs):
         arguments |= {f"runs{axis}": count, f"run_stride{axis}": stride}
 
-    panel_bytes, chunk_bytes = b.shape[1], 4 * target.lanes * config.layout.chunk_vectors
+    chunk_bytes = 4 * lowering.target.lanes * config.layout.chunk_vectors
     tasks = lowering.tasks(largest(M, 8) * (panels * (panel_bytes / 128 + 16)), M * panels)
     row_bytes = rows.run_bytes * math.prod(count for count, _ in rows.runs)
     weights = _Weights(sum(part[2] for part in parts), panels, panels * panel_bytes, chunk_bytes, row_bytes)
@@ -137,12 +152,9 @@ def int8_launch(
     if config.has_amx:
         arguments["blocks"] = lowering.temporary(blocking.block_bytes * lowering.threads)
         arguments |= {"block_bytes": blocking.block_bytes, "steps": ceil_div(row_bytes, TILE_DEPTH)}
-    launch = int8_gemm(
-        target, config.layout, blocking.mr, blocking.fetches, ending.ops if ending else ()
-    ).launch(
+    launch = kernel(blocking.mr, blocking.fetches).launch(
         blocking.tasks,
         a=rows.a,
-        parameters=rows.parameters,
         M=M,
         down=rows.grid[1],
         across=rows.grid[2],
@@ -155,9 +167,7 @@ def int8_launch(
         row_blocks=blocking.row_blocks,
         column_blocks=blocking.column_blocks,
         fetch_stride=blocking.fetch_stride,
-        epilogue=epilogue,
-        then=then,
         rows_ahead=blocking.rows_ahead,
-        **arguments | dict(ending.arguments if ending else {}),
+        **arguments | dict(own_arguments),
     )
     return launch, blocking.column_blocks < 2

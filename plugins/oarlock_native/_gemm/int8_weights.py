@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -106,6 +106,50 @@ def panels_of(lowering: Lowering, node: Node, layout: Int8Layout) -> NDArray[np.
         return np.reshape(panels, (len(panels), -1))
 
     return cells[0].derived((layout, lanes, shape, pattern, cells[1], cells[1].version), build)
+
+
+class IntegerPanels(NamedTuple):
+    """A weight that has zero points, moved into int8's range.
+
+    Attributes:
+        zeros: What is left of the zero points, padded as the panels are, unless all are 0.
+        largest: Of the magnitudes.
+    """
+
+    panels: NDArray[np.uint8]
+    zeros: NDArray[np.int32] | None
+    largest: int
+
+
+def integer_panels(lowering: Lowering, node: Node, layout: Int8Layout) -> IntegerPanels:
+    """For `quant.integer_matmul` or `quant.integer_conv2d`."""
+    cell, zeros_cell, lanes = *(lowering.state[one] for one in node.inputs[2:4]), lowering.target.lanes
+    stored, dtype = node.inputs[2].spec
+    by_row = node.attributes.get("transpose_y", True)  # as a convolution's filters are
+
+    def build() -> IntegerPanels:
+        levels = cell.array.reshape(*stored[:2], -1).T if by_row else cell.array[None]
+        low, high = (one.astype(np.int32) for one in (levels.min((0, 1)), levels.max((0, 1))))
+        zeros = np.broadcast_to(zeros_cell.array.ravel(), low.shape).astype(np.int32)
+        fits = (low - zeros >= -128) & (high - zeros <= 127)
+        centres = zeros if fits.all() else (low + high + 1) // 2
+        shifts = centres.astype(np.uint8)  # the arithmetic on bytes wraps
+        slots = (levels.view(np.uint8) - shifts).view(np.int8)
+        tiling, padding = _Tiling(layout, lanes, slots.shape), (0, -len(low) % (layout.vectors * lanes))
+        panels, chunks = _panels(layout, tiling.tiled(slots), None)
+        sums = np.pad(slots.sum((0, 1), np.int32), padding)
+        panels[:, : layout.vectors].view(np.int32)[...] = sums.reshape(len(panels), -1, lanes, 1)
+
+        def restore() -> NDArray[Any]:
+            own = (tiling.untiled(chunks) + shifts).view(dtype)
+            return np.ascontiguousarray(own.T if by_row else own).reshape(cell.spec.shape)
+
+        if node.inputs[2] in lowering.only_packed:
+            cell.offload(restore)
+        left = None if fits.all() else np.pad(zeros - centres, padding)
+        return IntegerPanels(panels.reshape(len(panels), -1), left, max(*(centres - low), *(high - centres)))
+
+    return cell.derived((layout.vectors, lanes, by_row, zeros_cell, zeros_cell.version), build)
 
 
 def _panels(layout: Int8Layout, weights: NDArray[np.int8], positions: NDArray[np.uint8] | None) -> Any:

@@ -11,7 +11,7 @@ from oarlock_native._kernels import maths
 from oarlock_native._kernels.narrow import NARROW, from_bits, to_bits
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     from llvmlite import ir
 
@@ -19,8 +19,24 @@ if TYPE_CHECKING:
     from oarlock_native._codegen.expressions import Pointer
 
 ELEMENTS: dict[str, ir.Type] = {"float32": F32, "int8": I8, "int32": I32, "int64": I64, "bool": BOOL}
-ELEMENTS |= dict.fromkeys(NARROW, F32)
+ELEMENTS |= dict.fromkeys(NARROW, F32) | {"uint8": I32}  # in which it compares and converts as it should
 
+
+def truncated(x: Expr) -> Expr:
+    """Floats that are known to fit, as int32."""
+    return x.derive(x.code.fptosi(x.value, x.shaped(I32)))
+
+
+def _saturated(x: Expr, zero: Expr) -> Expr:
+    """A zero point in bytes is int8, and one in words is uint8. NaN becomes the least level."""
+    least, wide = -128 if zero.element == I8 else 0, zero.convert(I32)
+    low, high = ((-wide + bound).convert(F32) for bound in (least, least + 255))
+    x = (x > low).select(x, low)
+    rounded = ((x < high).select(x, high) + maths.ROUNDER).reinterpret(I32)
+    return rounded + (wide - x.like(maths.ROUNDER).reinterpret(I32))
+
+
+SATURATE = "quant.saturate"
 _COSTLY = {"exp": maths.exp, "log": maths.log, "log1p": maths.log1p, "tanh": maths.tanh, "erf": maths.erf}
 OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
@@ -40,6 +56,8 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "less_equal": operator.le,
     "where": Expr.select,
     **_COSTLY,
+    "quant.whole_numbers": truncated,
+    SATURATE: _saturated,
     # Each result is converted to its dtype, and operands are broadcast as they are read.
     **dict.fromkeys(("cast", "copy", "broadcast_to"), lambda x: x),
 }
@@ -69,7 +87,7 @@ class Chain(NamedTuple):
 
 
 def in_memory(dtype: str) -> ir.Type:
-    return I8 if dtype == "bool" else I16 if dtype in NARROW else ELEMENTS[dtype]
+    return I8 if dtype in ("bool", "uint8") else I16 if dtype in NARROW else ELEMENTS[dtype]
 
 
 class Row:
@@ -78,7 +96,7 @@ class Row:
     def __init__(
         self, f: KernelBuilder, chain: Chain, operands: list[Pointer], results: list[Pointer]
     ) -> None:
-        self._f, self._terms = f, chain.terms
+        self._f, self._terms, self._lanes = f, chain.terms, f.lanes
         self._results = [(*result, pointer) for result, pointer in zip(chain.results, results, strict=True)]
         self._stored = dict(enumerate(operands))  # the terms that can be read from memory by now
         self._repeated: dict[int, Expr] = {}  # the terms that are the same all along the row
@@ -119,13 +137,17 @@ class Row:
         partial = {
             n: f.variable(f.vector(identity, element)) for n, (_, identity, element) in reductions.items()
         }
-        for column, count in f.vectors(start, stop, f.lanes) if stores or reductions else ():
+        for column, count in self._vectors(start, stop) if stores or reductions else ():
             known = dict(self._repeated)
+            if self._lanes > f.lanes:
+                known = {number: one.shuffle([0] * self._lanes) for number, one in known.items()}
             for number, (combine, identity, element) in reductions.items():
                 values = self._compute(self._terms[number].arguments[0], known, column, count)
                 if count is not None:
                     values = first_lanes(count, f.lanes).select(values, identity)
-                partial[number].set(combine(partial[number].get(), values.convert(element)))
+                partial[number].set(
+                    combine(partial[number].get(), maths.folded(values.convert(element), combine, f.lanes))
+                )
             # Everything is read before anything is written, since a result may be where an operand is.
             ready = [self._to_store(n, self._compute(n, known, column, count), one) for n, one in stores]
             for values, (_, pointer) in zip(ready, stores, strict=True):
@@ -138,20 +160,34 @@ class Row:
             total = maths.folded(partial[number].get(), combine)
             self._repeated[number] = total.convert(F32).shuffle([0] * f.lanes)
 
+    def _vectors(self, start: Expr | int, stop: Expr) -> Iterator[tuple[Expr, Expr | None]]:
+        """Quantizing makes long chains of dependent steps, and so goes through several vectors at once."""
+        f = self._f
+        if any(term.name == SATURATE for term in self._terms):
+            self._lanes = f.lanes * f.target.registers // 8
+            end = stop - (stop - start) % self._lanes
+            with f.loop(start, end, self._lanes) as column:
+                yield column, None
+            start, self._lanes = end, f.lanes
+        yield from f.vectors(start, stop, f.lanes)
+
     def _to_store(self, number: int, values: Expr, pointer: Pointer) -> Expr:
         is_narrow = pointer.element == I16
         return to_bits(values, self._terms[number].dtype) if is_narrow else values.convert(pointer.element)
 
     def _compute(self, number: int, known: dict[int, Expr], column: Expr | int, count: Expr | None) -> Expr:
         if number not in known:
-            (name, arguments, dtype, varies), lanes = self._terms[number], self._f.lanes
+            (name, arguments, dtype, varies), lanes = self._terms[number], self._lanes
             if name is None or number in self._stored:
                 pointer = self._stored[number]
                 values = (pointer + column).load(lanes, count) if varies else pointer.load().splat(lanes)
                 values = from_bits(values, dtype) if pointer.element == I16 else values
+                values = values.unsigned(I32) if dtype == "uint8" else values
             else:
                 values = OPERATIONS[name](*[self._compute(one, known, column, count) for one in arguments])
                 if dtype in NARROW:  # each op rounds, as in eager mode
                     values = from_bits(to_bits(values.convert(F32), dtype), dtype)
+                elif dtype == "uint8" and name != SATURATE:
+                    values = values.convert(I32) & 255
             known[number] = values.convert(ELEMENTS[dtype])
         return known[number]

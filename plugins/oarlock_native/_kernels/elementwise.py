@@ -1,4 +1,4 @@
-"""The three ways to walk a chain over its rows, which have `width` elements.
+"""The ways to walk a chain over its rows, which have `width` elements.
 
 An operand has a stride, perhaps 0, on each outer axis. Results are contiguous.
 """
@@ -9,12 +9,13 @@ import operator
 from typing import TYPE_CHECKING
 
 from oarlock_native._codegen.builder import KernelBuilder, kernel
+from oarlock_native._codegen.expressions import I8
 from oarlock_native._kernels.chain import Chain, Row, in_memory
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
-    from oarlock_native._codegen.expressions import Expr
+    from oarlock_native._codegen.expressions import Expr, Pointer
 
 ELEMENTS_PER_UNIT = 64  # tasks part at whole cache lines
 _ROWS_HANDED_ON = 4
@@ -51,7 +52,19 @@ def epilogue(f: KernelBuilder, chain: Chain) -> None:
         row_at(row).write(left, right)
 
 
-def _rows(f: KernelBuilder, chain: Chain) -> Callable[[Expr], Row]:
+@kernel
+def staged_epilogue(f: KernelBuilder, chain: Chain, staged: int, start: int) -> None:
+    """The same, where that operand's rectangle is `start` bytes into the scratch memory, by `pitch`."""
+    top, bottom, left, right = f.caller_args(4)
+    stage = (f.scratch.of(I8) + start).of(in_memory(chain.terms[staged].dtype))
+    row_at = _rows(f, chain, {staged: lambda row: stage + ((row - top) * f.size("pitch") - left)})
+    with f.loop(top, bottom) as row:
+        row_at(row).write(left, right)
+
+
+def _rows(
+    f: KernelBuilder, chain: Chain, elsewhere: Mapping[int, Callable[[Expr], Pointer]] | None = None
+) -> Callable[[Expr], Row]:
     width, axes = f.size("width"), [f.size(f"axis{axis}") for axis in range(1, chain.outer_axes)]
     operands = [
         (
@@ -73,6 +86,8 @@ def _rows(f: KernelBuilder, chain: Chain) -> Callable[[Expr], Row]:
         starts = [
             pointer + sum(map(operator.mul, position, strides), f.number(0)) for pointer, strides in operands
         ]
+        for number, locate in (elsewhere or {}).items():
+            starts[number] = locate(row)
         return Row(f, chain, starts, [pointer + row * step for pointer, step in results])
 
     return row_at

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock_native._codegen.builder import KernelBuilder, Variable, kernel
@@ -11,17 +12,19 @@ from oarlock_native._kernels.int8_amx import TILE_ROWS, Amx
 from oarlock_native._kernels.int8_layout import add_dots, shuffled, with_signs_of
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from oarlock_native._codegen.expressions import Expr, Pointer
     from oarlock_native._kernels.int8_layout import Int8Layout
 
+    Corner = tuple[Expr, Expr]  # a row and a column
+
 MOST_PARTS = 3  # as for Q, K and V
 PART_ARGUMENTS = ("b", "c", "N", "scales", "bias")
-_EPILOGUE_COLUMNS = 256
+EPILOGUE_COLUMNS = 256
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One of the products that share A."""
 
     b: Pointer
@@ -31,7 +34,7 @@ class _Part(NamedTuple):
     bias: Pointer
 
     @classmethod
-    def numbered(cls, f: KernelBuilder, number: Expr) -> _Part:
+    def numbered(cls, f: KernelBuilder, number: Expr) -> Part:
         words = [f.size(f"{name}0") for name in PART_ARGUMENTS]
         for part in range(1, MOST_PARTS):
             own = (f.size(f"{name}{part}") for name in PART_ARGUMENTS)
@@ -40,14 +43,72 @@ class _Part(NamedTuple):
         return cls(b.of(I8), c, words[2], scales, bias)
 
 
+class Arithmetic(abc.ABC):
+    """What the tiles of `multiply` compute. A table has two words for each row: its address, and its own."""
+
+    def __init__(self, f: KernelBuilder, layout: Int8Layout) -> None:
+        self.f, self.layout = f, layout
+
+    @abc.abstractmethod
+    def row_word(self, a: Pointer, position: Sequence[Expr]) -> Expr: ...
+
+    @abc.abstractmethod
+    def first_sums(self, table: Pointer, rows: int, panel: Pointer, left: Expr) -> list[list[Expr]]:
+        """What the zero points add to a tile."""
+
+    @abc.abstractmethod
+    def add_chunk(
+        self, tile: list[list[Variable]], starts: list[Pointer], offset: Expr, chunk: Pointer
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def store(
+        self, tile: list[list[Expr]], table: Pointer, part: Part, corner: Corner, block: Corner
+    ) -> None:
+        """`block` is the corner of what the next epilogue gets."""
+
+
+class _Scaled(Arithmetic):
+    """A row's word has its scale and its offset."""
+
+    def __init__(self, f: KernelBuilder, layout: Int8Layout, ending: Ending) -> None:
+        super().__init__(f, layout)
+        self.ending = ending
+
+    def row_word(self, a: Pointer, position: Sequence[Expr]) -> Expr:
+        return _at(self.f, "parameters", position).of(I64).load()
+
+    def first_sums(self, table: Pointer, rows: int, panel: Pointer, left: Expr) -> list[list[Expr]]:
+        lanes = self.f.lanes
+        totals = [(panel.of(I32) + n * lanes).load(lanes) for n in range(self.layout.vectors)]
+        offsets = [((table + (2 * row + 1)).of(I32) + 1).load() for row in range(rows)]
+        return [[total * offset for total in totals] for offset in offsets]
+
+    def add_chunk(
+        self, tile: list[list[Variable]], starts: list[Pointer], offset: Expr, chunk: Pointer
+    ) -> None:
+        _add_chunk(self.f, self.layout, tile, starts, offset, chunk)
+
+    def store(
+        self, tile: list[list[Expr]], table: Pointer, part: Part, corner: Corner, block: Corner
+    ) -> None:
+        _store(self.f, self.layout, self.ending, tile, table, part, corner)
+
+
 @kernel
 def int8_gemm(f: KernelBuilder, layout: Int8Layout, mr: int, fetches: int, ending: Ending) -> None:
-    """C = AB * scales + bias, for each of `parts` products, whose panels are numbered through.
+    """C = AB * scales + bias."""
+    multiply(_Scaled(f, layout, ending), mr, fetches)
+
+
+def multiply(arithmetic: Arithmetic, mr: int, fetches: int) -> None:
+    """Each of `parts` products, whose panels are numbered through.
 
     M is cut into `tiles` tiles of `mr` or `mr - 1` rows, or if `mr` is `TILE_ROWS`, into AMX's tiles. A unit
     of work is one of `row_blocks` by one of `column_blocks`. Its results go to `epilogue`, and if they are
     whole rows, on to `then`.
     """
+    f, layout = arithmetic.f, arithmetic.layout
     M, tiles, panels, row_blocks, column_blocks = f.sizes("M tiles panels row_blocks column_blocks")
     width, panel_bytes = layout.vectors * f.lanes, f.size("panel_bytes")
     amx, table = Amx(f, layout) if mr == TILE_ROWS else None, f.scratch.of(I64)
@@ -65,11 +126,11 @@ def int8_gemm(f: KernelBuilder, layout: Int8Layout, mr: int, fetches: int, endin
         # The first tiles are the taller ones.
         taller = tiles if amx else M - tiles * (mr - 1)
         top, bottom = ((tile * (mr - 1) + tile.min(taller)).min(M) for tile in (first_tile, end_tile))
-        _locate_rows(f, top, bottom)
+        _locate_rows(arithmetic, top, bottom)
         if amx:
             amx.pack(table, bottom - top)
         with f.loop(0, f.size("parts")) as number:
-            part = _Part.numbered(f, number)
+            part = Part.numbered(f, number)
             count = (part.N + (width - 1)) // width
             start, stop = first.get().max(0), end.get().min(count)
             finished = f.variable(start * width)
@@ -77,23 +138,24 @@ def int8_gemm(f: KernelBuilder, layout: Int8Layout, mr: int, fetches: int, endin
                 # While this panel is multiplied, its tiles fetch the next between them.
                 b = part.b + panel * panel_bytes
                 is_last = panel + 1 >= stop
-                onward = b.unless(end.get() > count, _Part.numbered(f, number + 1).b)
+                onward = b.unless(end.get() > count, Part.numbered(f, number + 1).b)
                 fetching.set((b + f.size("lookahead")).unless(is_last & (tiles > 1), onward).address())
+                left, block = panel * width, (top, finished.get())
                 if amx:
                     for own, dots in amx.multiply(b + 4 * width, bottom - top, fetch):
-                        (sums,) = _offset_sums(f, layout, table + own * 2, 1, b)
+                        (sums,) = arithmetic.first_sums(table + own * 2, 1, b, left)
                         sums = [one + other for one, other in zip(sums, dots, strict=True)]
-                        _store(f, layout, ending, [sums], table + own * 2, part, (top + own, panel * width))
+                        arithmetic.store([sums], table + own * 2, part, (top + own, left), block)
                 else:
                     row = f.variable(top)
                     with f.loop(first_tile, end_tile) as tile:
                         for is_tall in f.either(tile < taller) if mr > 1 else [True]:
                             entries = table + (row.get() - top) * 2
-                            lines = _sums(f, layout, entries, mr - (not is_tall), b, fetch)
-                            _store(f, layout, ending, lines, entries, part, (row.get(), panel * width))
+                            lines = _sums(arithmetic, entries, mr - (not is_tall), b, left, fetch)
+                            arithmetic.store(lines, entries, part, (row.get(), left), block)
                             row.set(row.get() + len(lines))
                 reached = ((panel + 1) * width).min(part.N)
-                with f.when(is_last | (reached - finished.get() >= _EPILOGUE_COLUMNS)):
+                with f.when(is_last | (reached - finished.get() >= EPILOGUE_COLUMNS)):
                     f.delegate("epilogue", top, bottom, finished.get(), reached)
                     finished.set(reached)
             for bound in (first, end):
@@ -104,39 +166,32 @@ def int8_gemm(f: KernelBuilder, layout: Int8Layout, mr: int, fetches: int, endin
         amx.release()
 
 
-def _locate_rows(f: KernelBuilder, top: Expr, bottom: Expr) -> None:
-    """Two words in the scratch memory for each row: its address, and its parameters.
+def _at(f: KernelBuilder, name: str, position: Sequence[Expr]) -> Pointer:
+    place = f.buffer(name, I8)
+    for axis, index in enumerate(position):
+        place += index * f.size(f"{name}_stride{axis}")
+    return place
 
-    Rows are the positions of a grid of images by `down` by `across`, with a stride along each.
-    """
+
+def _locate_rows(arithmetic: Arithmetic, top: Expr, bottom: Expr) -> None:
+    """Fills the table. Rows are the positions of a grid of images by `down` by `across`."""
+    f = arithmetic.f
     down, across = f.sizes("down across")
     with f.loop(top, bottom) as row:
         line = row // across
         position = (line // down, line % down, row % across)
-        a, parameters = (f.buffer(name, I8) for name in ("a", "parameters"))
-        for axis, index in enumerate(position):
-            a += index * f.size(f"a_stride{axis}")
-            parameters += index * f.size(f"parameters_stride{axis}")
-        entry = f.scratch.of(I64) + (row - top) * 2
+        a, entry = _at(f, "a", position), f.scratch.of(I64) + (row - top) * 2
         entry.store(a.address())
-        (entry + 1).store(parameters.of(I64).load())
-
-
-def _offset_sums(
-    f: KernelBuilder, layout: Int8Layout, table: Pointer, rows: int, panel: Pointer
-) -> list[list[Expr]]:
-    """What each row's offset adds to its sums."""
-    totals = [(panel.of(I32) + n * f.lanes).load(f.lanes) for n in range(layout.vectors)]
-    offsets = [((table + (2 * row + 1)).of(I32) + 1).load() for row in range(rows)]
-    return [[total * offset for total in totals] for offset in offsets]
+        (entry + 1).store(arithmetic.row_word(a, position))
 
 
 def _sums(
-    f: KernelBuilder, layout: Int8Layout, table: Pointer, rows: int, panel: Pointer, fetch: Callable[[], None]
+    arithmetic: Arithmetic, table: Pointer, rows: int, panel: Pointer, left: Expr, fetch: Callable[[], None]
 ) -> list[list[Expr]]:
     """A row of A is a window: `runs0` by `runs1` runs of `run_bytes`, each with its own stride."""
+    f, layout = arithmetic.f, arithmetic.layout
     b = panel + 4 * f.lanes * layout.vectors
-    tile = [list(map(f.variable, sums)) for sums in _offset_sums(f, layout, table, rows, panel)]
+    tile = [list(map(f.variable, sums)) for sums in arithmetic.first_sums(table, rows, panel, left)]
     starts = [b.at((table + 2 * row).load()) for row in range(rows)]
     chunk, chunk_bytes = f.variable(b.address()), layout.rows.depth * layout.rows.spread
     run_bytes = f.size("run_bytes")
@@ -144,7 +199,7 @@ def _sums(
         run = outer * f.size("run_stride0") + inner * f.size("run_stride1")
         with f.loop(run, run + run_bytes, chunk_bytes) as offset:
             fetch()
-            _add_chunk(f, layout, tile, starts, offset, b.at(chunk.get()))
+            arithmetic.add_chunk(tile, starts, offset, b.at(chunk.get()))
             chunk.set(chunk.get() + 4 * f.lanes * layout.chunk_vectors)
     return [[total.get() for total in sums] for sums in tile]
 
@@ -187,8 +242,8 @@ def _store(
     ending: Ending,
     tile: list[list[Expr]],
     table: Pointer,
-    part: _Part,
-    corner: tuple[Expr, Expr],
+    part: Part,
+    corner: Corner,
 ) -> None:
     lanes, (top, left), c, ended = f.lanes, corner, part.c, ender(f, ending)
     fetched = (f.buffer("residual") if "add" in ending else c) + f.size("rows_ahead") * part.N

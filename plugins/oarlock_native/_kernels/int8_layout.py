@@ -111,6 +111,14 @@ def add_dots(target: Target, dot: Dot, sums: Expr, inputs: Expr, weights: Expr) 
     return sums + _neighbours_added(pairs.convert(I32))
 
 
+def word_products(target: Target, first: Expr, second: Expr) -> Expr:
+    """The products of 16-bit numbers, with neighbours added into 32 bits."""
+    if target.has("avx512bw" if target.lanes == 16 else "avx2"):
+        name, kind = _x86(first, "pmadd.wd", "pmaddw.d"), first.reinterpret(I32).value.type
+        return call(first.code, name, kind, first.value, second.value)
+    return _neighbours_added(first.convert(I32) * second.convert(I32))
+
+
 def _neighbours_added(vector: Expr) -> Expr:
     count = vector.value.type.count
     return vector.shuffle(range(0, count, 2)) + vector.shuffle(range(1, count, 2))

@@ -14,6 +14,7 @@ from oarlock_native._lowering.commands import Inside
 from oarlock_native._lowering.formulas import Int, prod
 from oarlock_native._lowering.steps import Step
 from oarlock_native._runtime.memory import round_up
+from oarlock_native._steps.integer import INTEGER_KINDS
 from oarlock_native._steps.loops import StepWithEpilogue
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def reads_rows(node: Node) -> bool:
 
 def has_edited_weight(node: Node, mutable: frozenset[Value]) -> bool:
     """Whether this is an int8 op whose weight the plan assigns. Its panels cannot be laid out in mid-run."""
-    return node.op.name in _KINDS and not mutable.isdisjoint(node.inputs[2:4])
+    return node.op.name in (*_KINDS, *INTEGER_KINDS) and not mutable.isdisjoint(node.inputs[2:4])
 
 
 class Int8Step(StepWithEpilogue):

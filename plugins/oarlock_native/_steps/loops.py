@@ -9,7 +9,13 @@ from oarlock.extension.ops import is_float
 from oarlock_native._codegen import targets
 from oarlock_native._gemm.operands import FusedEnding
 from oarlock_native._kernels.chain import ELEMENTS, OPERATIONS, REDUCTIONS, Chain, Term
-from oarlock_native._kernels.elementwise import ELEMENTS_PER_UNIT, by_rows, elementwise, epilogue
+from oarlock_native._kernels.elementwise import (
+    ELEMENTS_PER_UNIT,
+    by_rows,
+    elementwise,
+    epilogue,
+    staged_epilogue,
+)
 from oarlock_native._kernels.endings import BOUNDS
 from oarlock_native._kernels.narrow import can_convert
 from oarlock_native._lowering.formulas import Int, largest, prod
@@ -91,7 +97,7 @@ class LoopStep(Step):
     @staticmethod
     def supports(node: Node) -> bool:
         dtypes = [value.spec.dtype for value in node.inputs + node.outputs]
-        if node.op.name == "cast" and is_float(dtypes[0]) and dtypes[1].kind == "i":
+        if node.op.name == "cast" and is_float(dtypes[0]) and dtypes[1].kind in "iu":
             return False  # LLVM leaves the result undefined for NaN and for what does not fit
         known = node.op.name in OPERATIONS or node.op.name == "assign"
         return known and all(one.name in ELEMENTS and can_convert(targets.host(), one.name) for one in dtypes)
@@ -184,3 +190,12 @@ class StepWithEpilogue(Step):
             home = homes[0] if homes else lowering.temporary(lowering.bytes_of(self.result))
         arguments = {name: home if one is self.result else one for name, one in arguments.items()}
         return home, epilogue(lowering.target, self._loop.chain).launch(1, **arguments)
+
+    def staged(self, lowering: Lowering, start: int, pitch: Int) -> Launch | None:
+        """The epilogue, for a result that it alone needs, and that passes through the scratch memory."""
+        if self._loop is None or self.result in self.group.outputs or self.result not in self._loop.operands:
+            return None
+        *_, arguments = self._loop.arguments(lowering)
+        arguments[f"operand{(index := self._loop.operands.index(self.result))}"] = 0
+        kernel = staged_epilogue(lowering.target, self._loop.chain, index, start)
+        return kernel.launch(1, pitch=pitch, **arguments)

@@ -71,9 +71,11 @@ def export(
 
 
 def supported_ops() -> list[str]:
-    """The ONNX ops that `load` translates."""
+    """The ONNX ops that `load` translates. Those of another domain come last, as `com.microsoft.Gelu`."""
     _require_package()
     from oarlock_onnx._converters import CONVERTERS
+    from oarlock_onnx._expanding import OWN, RULES
     from oarlock_onnx._support import STRUCTURAL_OPS
 
-    return sorted({*CONVERTERS, *STRUCTURAL_OPS})
+    names = {name for name in (*CONVERTERS, *RULES, *STRUCTURAL_OPS) if not name.startswith(f"{OWN}.")}
+    return sorted(names)

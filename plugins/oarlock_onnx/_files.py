@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from oarlock.extension.files import write_atomically
 from oarlock_onnx._errors import UnsupportedModelError
+from oarlock_onnx._expanding import claim_strays, expand
 from oarlock_onnx._upgrading import upgraded
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def opset_of(model: onnx.ModelProto) -> int | None:
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model without its external data, with its functions inlined, at opset 13 or later."""
+    """The model at opset 13 or later, with functions and fused ops written out, and no external data."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no ONNX file {path}")
     damaged = f"{path} is truncated, damaged, or not an ONNX model"
@@ -53,13 +54,19 @@ def read_model(path: Path) -> onnx.ModelProto:
         )
     try:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        return upgraded(model, opset, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
+        claim_strays(model, opset)
+        model = upgraded(model, opset, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
     except Exception as error:  # these C++ passes raise many kinds
         used = ", ".join(sorted({node.op_type for node in model.graph.node}))
         raise UnsupportedModelError(
             f"{path} (opset {opset}, with {used}) cannot be brought into a plain form: {error}. Export it "
             f"with opset {_OLDEST_OPSET} or later, and without functions"
         ) from error
+    try:
+        expand(model, lambda tensor: read_tensor(tensor, path))
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be loaded: {error}") from error
+    return model
 
 
 def dtype_of(code: int) -> np.dtype[Any]:

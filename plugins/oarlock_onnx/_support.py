@@ -10,6 +10,7 @@ import onnx
 
 from oarlock_onnx._converters import CONVERTERS
 from oarlock_onnx._errors import UnsupportedModelError
+from oarlock_onnx._expanding import OWN, REFUSED
 from oarlock_onnx._files import STANDARD_DOMAINS, dtype_of, opset_of
 from oarlock_onnx._flow import all_nodes
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 NEWEST_OPSET = 29  # an op that has changed since then is refused
 STRUCTURAL_OPS = ("Constant", "If", "Shape", "Size")  # these need no converter
-_INTEGER_OPS = re.compile(r"DynamicQuantize|QLinear|(MatMul|Conv)Integer|MatMulNBits|QGemm|QAttention")
+_INTEGER_OPS = re.compile(r"DynamicQuantize|QLinear|QOrdered|MatMul(NBits|Bnb4|Integer16)|BlockQuantized")
 
 
 def refusal(path: Path, problems: Iterable[str]) -> UnsupportedModelError:
@@ -29,6 +30,8 @@ def refusal(path: Path, problems: Iterable[str]) -> UnsupportedModelError:
     remedy = "Export the model without these; oarlock.onnx.supported_ops() lists what is known"
     if any(map(_INTEGER_OPS.search, lines)):
         remedy = "The model is quantized already. Start from the original model, whose weights are floats"
+    elif any(".nchwc." in line for line in lines):
+        remedy = "onnxruntime laid it out for one processor. Have it saved at the extended level, or below"
     return UnsupportedModelError(f"{path} needs what oarlock cannot translate:{''.join(lines)}\n{remedy}")
 
 
@@ -49,15 +52,24 @@ def require_support(model: onnx.ModelProto, path: Path) -> None:
 
 def _node_problems(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     name = node.op_type
-    if node.domain not in STANDARD_DOMAINS:
+    if name == REFUSED:
+        yield node.doc_string
+    elif node.domain not in (*STANDARD_DOMAINS, OWN):
         yield f"{node.domain}.{name}"
     elif name not in CONVERTERS and name not in STRUCTURAL_OPS:
         yield name
-    elif not onnx.defs.has(name, opset) or onnx.defs.get_schema(name, opset).since_version > NEWEST_OPSET:
+    elif node.domain != OWN and not _is_in_opset(name, opset):
         yield f"{name} of opset {opset}"
     elif name in CONVERTERS:
         unknown = [one.name for one in node.attribute if one.name not in CONVERTERS[name].attributes]
-        yield from (f"{name} with the attribute {one}" for one in unknown)
+        label = (node.domain == OWN and node.doc_string) or name
+        yield from (f"{label} with the attribute {one}" for one in unknown)
+
+
+def _is_in_opset(name: str, opset: int) -> bool:
+    return bool(
+        onnx.defs.has(name, opset) and onnx.defs.get_schema(name, opset).since_version <= NEWEST_OPSET
+    )
 
 
 def _dtype_problem(code: int) -> str:

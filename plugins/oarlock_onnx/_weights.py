@@ -13,6 +13,7 @@ from oarlock.extension.files import mark_loaded
 from oarlock.extension.ops import is_float
 from oarlock.extension.programs import eager_mode
 from oarlock.extension.sparsity import NMPattern
+from oarlock_onnx._expanding import MICROSOFT
 from oarlock_onnx._files import KINDS_KEY, PATTERNS_KEY
 from oarlock_onnx._flow import Flow
 from oarlock_onnx._roles import Role, is_copy, role_of
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 
 _FEWEST_PAIRS = 16  # of groups; fewer may keep the same positions by chance
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
+_INTEGER_OPERANDS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", f"{MICROSOFT}.MatMulIntegerToFloat"), (0, 1)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (0, 3)),
+    **{f"{MICROSOFT}.{op}": (0, 3) for op in ("QGemm", "QLinearAdd", "QLinearMul")},
+    f"{MICROSOFT}.DynamicQuantizeMatMul": (1,),
+}
 _GENERATED = re.compile(r"onnx::.*|/.*|\d+|\w*_\d+")
 
 
@@ -63,8 +70,9 @@ class Weights:
         array, readers = read(), self.flow.readers[name]
         role = role_of(self.flow, name, array)
         kind = _kind(name, array, role, is_initializer) if self._kinds is None else self._kinds.get(name)
-        if kind is None and array.ndim > 1 and any(node.op_type in _QDQ and not at for node, at in readers):
-            kind = "buffer"  # a quantized weight, which would otherwise be folded into a nameless constant
+        if kind is None and array.ndim > 1 and (reader := self._quantized_reader(name)):
+            # It would otherwise be a nameless constant, or be folded into floats.
+            kind, role = "buffer", Role("weight", reader)
         with eager_mode():
             tensor = oarlock.to_tensor(array)
             if kind is None or not readers or not self._adds:
@@ -82,9 +90,22 @@ class Weights:
         self._stored.add(tensor)
         return tensor
 
+    def _quantized_reader(self, name: str) -> onnx.NodeProto | None:
+        """The node that puts a quantized weight or table to work."""
+        for node, position in self.flow.ends(name):
+            if node.op_type in _QDQ and not position:
+                following = (one for one, _ in self.flow.ends(node.output[0]) if one.op_type not in _QDQ)
+                return next(following, self._quantized_reader(node.output[0]) or node)
+            if position in _INTEGER_OPERANDS.get(node.op_type, ()):
+                return node
+            if node.op_type == "Gather" and not position and self._quantized_reader(node.output[0]):
+                return node
+        return None
+
     def _path(self, name: str, role: Role) -> str:
-        module = _module_of(role.reader) if _GENERATED.fullmatch(name) else ""
-        stem = path = f"{module}.{role.name.replace('embedding', 'weight')}" if module else name
+        plain = name.removesuffix("_quantized")  # as onnxruntime calls a weight's levels
+        module = _module_of(role.reader) if _GENERATED.fullmatch(plain) else ""
+        stem = path = f"{module}.{role.name.replace('embedding', 'weight')}" if module else plain
         count = 0
         while path != name and path in self._taken:
             count += 1

@@ -70,7 +70,7 @@ def test_every_kernel_that_a_backend_needs_is_listed():
 
 def test_the_listed_onnx_ops_are_the_supported_ones():
     quoted = re.findall(r"^> (.*)", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert re.findall(r"\w+", " ".join(quoted)) == oarlock.onnx.supported_ops()
+    assert re.findall(r"[\w.]*\w", " ".join(quoted)) == oarlock.onnx.supported_ops()
 
 
 def test_the_static_sparsity_script(engine):

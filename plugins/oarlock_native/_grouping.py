@@ -17,6 +17,7 @@ from oarlock_native._steps.indexing import (
     ScatterAddStep,
 )
 from oarlock_native._steps.int8 import Int8Step
+from oarlock_native._steps.integer import IntegerStep, WholeMatmulStep
 from oarlock_native._steps.loops import LoopStep, StepWithEpilogue
 from oarlock_native._steps.matmul import MatmulStep
 from oarlock_native._steps.movement import CopyStep, TransposeStep, ViewStep
@@ -34,6 +35,8 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     LoopStep,
     ViewStep,
     Int8Step,
+    IntegerStep,
+    WholeMatmulStep,
     QuantizeStep,
     AttentionStep,
     MatmulStep,

@@ -29,6 +29,7 @@ IMAGE_INPUTS = {
     "conv2d": 1,
     "oarlock.packed_conv2d": 1,
     "quant.conv2d": 1,
+    "quant.integer_conv2d": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
     "max_pool2d": 1,

@@ -3,6 +3,8 @@
 from oarlock_onnx._converters import (
     elementwise,
     indexing,
+    microsoft,
+    microsoft_quantized,
     movement,
     neural,
     quantization,
@@ -15,6 +17,8 @@ __all__ = [
     "CONVERTERS",
     "elementwise",
     "indexing",
+    "microsoft",
+    "microsoft_quantized",
     "movement",
     "neural",
     "quantization",

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from oarlock.extension.programs import Value
 
 _MOVES = "broadcast_to cast concat copy embedding gather nonzero reshape scatter slice split transpose"
-_QDQ = ("quant.quantize", "quant.dequantize")
 _ONE_STEP = (
     "abs add conv2d cos divide equal erf exp floor less_equal less_than log matmul max max_pool2d maximum "
     "minimum multiply neg not_equal pow power relu sigmoid sin sqrt subtract tanh where"
@@ -39,8 +38,10 @@ def widened(node: Node, *, integers: bool) -> Node:
     def values(narrow: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(attrs.evolve(one, spec=Spec(one.spec.shape, wider(one.spec.dtype))) for one in narrow)
 
-    if name in (*_MOVES.split(), *_QDQ) or all(
-        wider(one.spec.dtype) == one.spec.dtype for one in node.inputs
+    if (
+        name in _MOVES.split()
+        or name.startswith("quant.")
+        or all(wider(one.spec.dtype) == one.spec.dtype for one in node.inputs)
     ):
         return node
     return attrs.evolve(node, inputs=values(node.inputs), outputs=values(node.outputs))

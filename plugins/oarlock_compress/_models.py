@@ -22,7 +22,7 @@ def weight_kernels(model: jit.TranslatedLayer) -> dict[Tensor, str]:
         if packed := packed_operands(node):  # its operands are named WEIGHT:values and WEIGHT:indices
             kernels.setdefault(program.var(packed.values.name.rpartition(":")[0]), {})[kernel] = None
     # A plan may hold an int8 op whole, or its decomposition.
-    for name in filter(None, map(int8_operand, program.nodes)):
+    for name in filter(None, map(int8_operand, [*program.nodes, *kernel_of])):
         own = [kernel for node, kernel in kernel_of.items() if int8_operand(node) == name]
         kernels[program.var(name)] = dict.fromkeys(own or [INT8_REFERENCE])
     return {weight: ", ".join(names) for weight, names in kernels.items()}

@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-clicks
+.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx-quantized bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -67,6 +67,9 @@ bench-pipelines: $(VENV)/has-pretrained
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet torch==2.13.0 datasets pillow "sentence-transformers[onnx,openvino]"
 	$(BIN)/python benchmarks/pipelines.py agreement speed --data $(DATA) --peer-python build/optimum/bin/python
+
+bench-onnx-quantized: $(VENV)/has-pretrained
+	$(BIN)/python benchmarks/onnx_quantized.py
 
 bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi
 	$(BIN)/python benchmarks/click_models.py speed

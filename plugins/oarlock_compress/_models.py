@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from oarlock import Tensor, jit
-from oarlock.extension.files import format_of as format_of
 from oarlock.extension.sparsity import packed_operands
 from oarlock_asp.planning import weight_uses
 from oarlock_quant.quantizing import int8_operand

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,11 +12,13 @@ import numpy as np
 
 from oarlock.commands import plain_errors, print_table, printable
 from oarlock.extension.devices import storage_of
+from oarlock.extension.files import format_of, open_model
 from oarlock.extension.ops import Dim
 from oarlock.extension.sparsity import find_pattern
 from oarlock_asp.planning import pattern_as_read, weights_of
-from oarlock_compress._models import format_of, weight_kernels
+from oarlock_compress._models import weight_kernels
 from oarlock_compress._recipes import PATTERN_NAMES
+from oarlock_hub.samples import origin_of
 from oarlock_quant.quantizing import int8_weights
 
 if TYPE_CHECKING:
@@ -26,14 +27,15 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("name", metavar="MODEL")
 @click.option("--plan", is_flag=True, help="Also show each step that runs, with its kernel.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
-def inspect(file: Path, plan: bool, as_json: bool) -> None:
+def inspect(name: str, plan: bool, as_json: bool) -> None:
     """Describe a model: its inputs, outputs, ops and weights."""
     with plain_errors():
-        model = format_of(file).load(file)
-        facts = {"file": str(file), "bytes": format_of(file).stored_bytes(file), **_facts(model)}
+        model = (source := open_model(name)).load()
+        size = format_of(source.file).stored_bytes(source.file) if source.file else 0
+        facts = {"file": source.name, "bytes": size, **origin_of(model), **_facts(model)}
         facts |= {"plan": str(model.plan())} if plan else {}
     if as_json:
         click.echo(json.dumps(facts, indent=2))
@@ -41,9 +43,12 @@ def inspect(file: Path, plan: bool, as_json: bool) -> None:
     pruned = sum(weight["pattern"] is not None for weight in facts["weights"])
     int8 = sum(weight["dtype"] in ("int8", "uint8") for weight in facts["weights"])
     click.echo(
-        f"{printable(file)}: {facts['bytes']:,} bytes, {facts['parameters']:,} parameters; "
+        f"{printable(source.name)}: {facts['bytes']:,} bytes, {facts['parameters']:,} parameters; "
         f"{pruned} of {len(facts['weights'])} weights are pruned{f', and {int8} are int8' if int8 else ''}\n"
     )
+    if "task" in facts:
+        revision = f" at revision {facts['revision']}" if facts["revision"] else ""
+        click.echo(printable(f"For {facts['task']}, from {facts['source']}{revision}\n"))
     ends = [
         (side[:-1], one["name"], one["dtype"], _listed(one["shape"]))
         for side in ("inputs", "outputs")

@@ -71,15 +71,16 @@ class Repository:
         if self.commit is None:
             return
         import huggingface_hub
-        from huggingface_hub import logging, utils
+        from huggingface_hub import logging
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
         # It warns of patterns that match nothing, and only weights take long enough for a progress bar.
-        level, hides = logging.get_verbosity(), CONFIG in patterns and not utils.are_progress_bars_disabled()
-        logging.set_verbosity_error()
+        level, hides = logging.get_verbosity(), CONFIG in patterns and not are_progress_bars_disabled()
+        logging.set_verbosity(logging.ERROR)
         try:
             with (
                 _explained(self.name, self.commit),
-                utils.disable_progress_bars() if hides else contextlib.nullcontext(),
+                disable_progress_bars() if hides else contextlib.nullcontext(),
             ):
                 huggingface_hub.snapshot_download(
                     self.name, revision=self.commit, allow_patterns=list(patterns)

@@ -222,7 +222,7 @@ def test_bad_arguments():
         (ValueError, "give calibration", {"mask_input": "mask"}),
         (TypeError, "exclude takes names", {"exclude": [layer]}),
         (TypeError, "exclude takes names", {"exclude": None}),
-        (TypeError, "path or a Layer", {"model": 3}),
+        (TypeError, "path, a name, a Layer or a torch module, not int", {"model": 3}),
     ]:
         with pytest.raises(error, match=message) as caught:
             oarlock.compress(**{"model": layer, "recipe": "int8", "input_spec": spec} | arguments)

@@ -150,9 +150,17 @@ def _creating(card: Card) -> dict[str, Kernel]:
         return card.cupy.full(shape, bits, bits.dtype).view(dtype)
 
     def random(
-        name: str, *, shape: tuple[int, ...], dtype: Any, seed: int, low: float = 0.0, high: float = 1.0
+        name: str,
+        *,
+        shape: tuple[int, ...],
+        dtype: Any,
+        seed: int,
+        own_seed: int | None = None,
+        low: float = 0.0,
+        high: float = 1.0,
     ) -> Array:
         """Not CuPy's generator, which is slow to seed, and would differ from the one in compiled plans."""
+        seed = seed if own_seed is None else own_seed << 64 | seed % 2**64
         result, count = card.cupy.empty(shape, dtype), math.prod(shape)
         (kernel,) = card.kernels([random_code(name, dtype)])
         arguments = (result.data.ptr, count, *seed_words(seed), float(low), float(high))

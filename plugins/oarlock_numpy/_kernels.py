@@ -143,11 +143,14 @@ def _matmul_kernels(xp: Any) -> dict[str, Kernel]:
 
 
 def _creation_kernels(xp: Any) -> dict[str, Kernel]:
-    def uniform(*, shape: tuple[int, ...], dtype: Any, low: float, high: float, seed: int) -> Array:
-        return xp.random.default_rng(seed).uniform(low, high, shape).astype(dtype)
+    def generator(seed: int, own_seed: int | None = None) -> Any:
+        return xp.random.default_rng(seed if own_seed is None else own_seed << 64 | seed % 2**64)
 
-    def normal(*, shape: tuple[int, ...], dtype: Any, seed: int) -> Array:
-        return xp.random.default_rng(seed).standard_normal(shape).astype(dtype)
+    def uniform(*, shape: tuple[int, ...], dtype: Any, low: float, high: float, **seeds: int) -> Array:
+        return generator(**seeds).uniform(low, high, shape).astype(dtype)
+
+    def normal(*, shape: tuple[int, ...], dtype: Any, **seeds: int) -> Array:
+        return generator(**seeds).standard_normal(shape).astype(dtype)
 
     def full(*, shape: tuple[int, ...], dtype: Any, value: float) -> Array:
         return xp.full(shape, value, dtype) if shape else xp.array(value, dtype)

@@ -16,12 +16,13 @@ Stage = Literal["input", "centred", "deviation", "normalised", "scaled", "produc
 """The last thing of note. An "input" has met no weight yet, and a "product" no bias."""
 
 _MOVES = (
-    "Cast CastLike Dropout Expand Flatten Identity Pad Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
+    "Cast CastLike Dropout Expand Flatten Identity Pad Reshape Resize Slice Split Squeeze Tile Transpose "
+    "Unsqueeze"
 )
 MOVES = frozenset(_MOVES.split())
-"""These hand on the elements of their first input."""
+"""These hand on the elements of their first input, or blends of them."""
 LOOK_UPS = frozenset({"Gather", "GatherElements", "GatherND"})
-PRODUCTS = frozenset({"Conv", "Einsum", "Gemm", "MatMul"})
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 NORMALISATIONS = frozenset(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))
 
 
@@ -81,7 +82,8 @@ class Flow:
             self.widths[result] = self.widths[first]
         if op in PRODUCTS and (shape := self.shapes.get(node.input[-1])):
             by_row = op == "Conv" or any(one.name == "transB" and one.i for one in node.attribute)
-            self.widths[result] = shape[0 if by_row else -1] if len(shape) > 1 else 1
+            axis = 0 if by_row else 1 if op == "ConvTranspose" else -1
+            self.widths[result] = shape[axis] if len(shape) > 1 else 1
         if any(name in self.stages for name in node.input[: 1 if op in MOVES else None]):
             self.stages.update(dict.fromkeys(node.output, self._stage(node)))
 

@@ -18,9 +18,13 @@ from oarlock.extension.files import translate
 from oarlock.extension.programs import eager_mode, is_symbolic
 from oarlock_onnx._converters import CONVERTERS
 from oarlock_onnx._converters.indexing import read_positions
+from oarlock_onnx._converters.movement import reshaped
+from oarlock_onnx._converters.random import RANDOM_OPS
+from oarlock_onnx._data_sizes import DataSizes
 from oarlock_onnx._errors import UnsupportedModelError
 from oarlock_onnx._files import dtype_of, read_tensor
-from oarlock_onnx._sizes import Sizes, UndecidedError, fold, items_of, sizes_or_constant
+from oarlock_onnx._fractions import Ratio, UndecidedError
+from oarlock_onnx._sizes import Sizes, fold, items_of, sizes_or_constant
 from oarlock_onnx._support import refusal
 
 if TYPE_CHECKING:
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
 Values = ChainMap[str, Tensor | Sizes]
 
 _LARGEST_FOLDED = 1024  # a constant that grows beyond this many elements is computed when the model runs
+_MAY_BE_TENSORS = ("roi", "scales")  # inputs that a converter prefers as numbers, and can do without
 _FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -79,6 +84,8 @@ class Graph(nn.Layer):
         return {path: self._weights.known[name] for name, path in self._weights.paths.items()}
 
     def forward(self, *inputs: Tensor) -> Any:
+        self._data_sizes = DataSizes()
+        self._nonzeros: dict[Tensor, list[Tensor]] = {}  # by mask, so that all that it selects has one size
         values = Values(dict(zip(self._input_names, inputs, strict=True)))
         results = [_as_tensor(one) for one in self._run(self._graph, values)]
         return results[0] if len(results) == 1 else tuple(results)
@@ -128,6 +135,13 @@ class Graph(nn.Layer):
             return inputs
         if op == "Gather" and self._reads_positions(node, inputs):
             return [read_positions(*inputs, **attributes)]
+        if op == "NonZero" and not self._is_known(mask := inputs[0]):
+            if mask not in self._nonzeros:
+                self._nonzeros[mask] = self._folded_or_recorded(node, inputs, attributes)
+            return self._nonzeros[mask]
+        if op == "Reshape" and _is_computed(inputs[1]):
+            shape = self._data_sizes.new_shape(x := _as_tensor(inputs[0]), inputs[1], attributes)
+            return [reshaped(x, shape)]
         return self._on_weights(node, inputs) or self._folded_or_recorded(node, inputs, attributes)
 
     def _constant(self, node: onnx.NodeProto) -> Any:
@@ -178,7 +192,7 @@ class Graph(nn.Layer):
             with eager_mode():
                 return run(given)
 
-        if all(map(self._is_known, inputs)):
+        if all(map(self._is_known, inputs)) and node.op_type not in RANDOM_OPS:
             if any(isinstance(one, Sizes) for one in inputs):
                 with contextlib.suppress(UndecidedError):
                     return fold(node.op_type, inputs, attributes, run_now)
@@ -187,16 +201,23 @@ class Graph(nn.Layer):
                 limit = max(_LARGEST_FOLDED, sum(int(one.size) for one in inputs if one is not None))
                 if all(int(one.size) <= limit for one in results):
                     return results
-        return run(inputs)
+        results = run(inputs)
+        if node.op_type == "Concat":
+            self._data_sizes.note_join(results[0], inputs)
+        return results
 
     def _argument(self, value: Tensor | Sizes | None, known_as: str | None) -> Any:
         if value is None or known_as is None:
             return value if value is None else _as_tensor(value)
+        if isinstance(value, Sizes) and value.dtype.kind == "f" and known_as != "scales":
+            value = value.as_tensor() if any(isinstance(one, Ratio) for one in value.items.flat) else value
         if isinstance(value, Tensor) and is_symbolic(value):
-            raise UnsupportedModelError(
-                f"its input {known_as!r} depending on the data, or on fractions of sizes"
-            )
+            return value if known_as in _MAY_BE_TENSORS else self._data_sizes.argument(known_as, value)
         return items_of(value).tolist()
+
+
+def _is_computed(value: Tensor | Sizes) -> bool:
+    return isinstance(value, Tensor) and is_symbolic(value)
 
 
 def _as_tensor(value: Tensor | Sizes) -> Tensor:

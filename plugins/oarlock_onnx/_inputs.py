@@ -64,7 +64,8 @@ def untied(specs: list[InputSpec], graph: Callable[..., Any]) -> list[InputSpec]
     groups = {symbol: {symbol} for symbol in names}
     for node in program.nodes:
         for symbols in _meetings(node, names):
-            joined = set().union(*(groups[symbol] for symbol in symbols))
+            # A size that depends on the data belongs to no input.
+            joined = set().union(*(groups[symbol] for symbol in symbols & names.keys()))
             groups.update(dict.fromkeys(joined, joined))
     chosen: dict[str, str] = {}
     for symbol, name in names.items():

@@ -14,6 +14,7 @@ import oarlock
 from oarlock import Tensor
 from oarlock.extension.ops import Dim, Size, larger, smaller
 from oarlock.extension.programs import eager_mode
+from oarlock_onnx._fractions import ON_FLOATS, Ratio, UndecidedError, as_pair, whole
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -23,18 +24,26 @@ if TYPE_CHECKING:
 
 @attrs.frozen(eq=False)
 class Sizes:
-    """Whole numbers of which some are free sizes."""
+    """Numbers of which some are free sizes or, in a floating-point dtype, ratios of them."""
 
     items: NDArray[Any]
     dtype: np.dtype[Any]
 
     def as_tensor(self) -> Tensor:
-        return oarlock.to_tensor(self.items.tolist(), self.dtype)
+        if self.dtype.kind != "f":
+            return oarlock.to_tensor(self.items.tolist(), self.dtype)
+        numbers = [
+            oarlock.full([], one.numerator, self.dtype) / oarlock.full([], one.denominator, self.dtype)
+            if isinstance(one, Ratio)
+            else oarlock.full([], one, self.dtype)
+            for one in self.items.flat
+        ]
+        return oarlock.stack(numbers).reshape(self.items.shape) if self.items.ndim else numbers[0]
 
 
 def sizes_or_constant(items: Any, dtype: Any = "int64") -> Sizes | Tensor:
     array = np.array(items, object)
-    if any(isinstance(item, Dim) for item in array.flat):
+    if any(isinstance(item, Dim | Ratio) for item in array.flat):
         return Sizes(array, np.dtype(dtype))
     with eager_mode():
         return oarlock.to_tensor(array.astype(dtype))
@@ -42,10 +51,6 @@ def sizes_or_constant(items: Any, dtype: Any = "int64") -> Sizes | Tensor:
 
 def items_of(value: Sizes | Tensor) -> NDArray[Any]:
     return value.items if isinstance(value, Sizes) else value.numpy().astype(object)
-
-
-class UndecidedError(Exception):
-    """The result depends on what the free sizes will be, so it has to be computed at run time."""
 
 
 def is_negative(size: Size) -> bool:
@@ -109,11 +114,30 @@ _MOVED = dict.fromkeys(
 ) | {"Concat": slice(None), "Where": slice(1, 3)}
 
 
+def _on_floats(op: str, inputs: Sequence[Any], attributes: dict[str, Any], dtype: Any) -> Sizes | Tensor:
+    if op == "Cast" and attributes["to"] in ("int32", "int64"):
+        truncated = np.frompyfunc(lambda item: _quotient(*as_pair(item)), 1, 1)
+        return sizes_or_constant(truncated(inputs[0].items), attributes["to"])
+    if op == "Range":
+        start, limit, step = (whole(items_of(one).item()) for one in inputs)
+        if isinstance(step, int):
+            return oarlock.arange(start, limit, step, dtype)
+    if op not in ON_FLOATS:
+        raise UndecidedError
+    return sizes_or_constant(np.frompyfunc(ON_FLOATS[op], len(inputs), 1)(*map(items_of, inputs)), dtype)
+
+
 def fold(
     op: str, inputs: Sequence[Any], attributes: dict[str, Any], run: Callable[[list[Any]], list[Tensor]]
 ) -> list[Sizes | Tensor]:
     """The results of an op on sizes and constants. `run` computes it on constants alone."""
     dtype = next(one.dtype for one in inputs if isinstance(one, Sizes))
+    if op == "Cast" and attributes["to"] in ("float32", "float64") and dtype.kind != "f":
+        return [Sizes(inputs[0].items, attributes["to"])]
+    if op == "Cast" and attributes["to"] == dtype:
+        return [inputs[0]]
+    if dtype.kind == "f" and op not in _MOVED:
+        return [_on_floats(op, inputs, attributes, dtype)]
     if (op in _ARITHMETIC and not attributes.get("fmod")) or op in _COMPARISONS:
         each = np.frompyfunc((_ARITHMETIC | _COMPARISONS)[op], len(inputs), 1)
         return [sizes_or_constant(each(*map(items_of, inputs)), dtype if op in _ARITHMETIC else "bool")]

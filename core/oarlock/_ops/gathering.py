@@ -98,6 +98,13 @@ def _infer_nonzero(x: Spec) -> Spec:
     return Spec((unknown, len(x.shape)), int64)
 
 
+def _infer_sizes(counts: Spec) -> list[Spec]:
+    if counts.dtype != int64 or len(counts.shape) != 1 or not isinstance(counts.shape[0], int):
+        raise TypeError(f"sizes must be a fixed number of int64s, not {counts}")
+    unknown: Any = None
+    return [Spec((unknown, 0), bool_)] * counts.shape[0]
+
+
 GATHER = built_in(Op("gather", _infer_gather, _gather_gradient))
 """`problem` replaces the message for a position out of range, which lets a composite check values."""
 SCATTER = built_in(Op("scatter", _infer_scatter, _scatter_gradient))
@@ -107,3 +114,10 @@ ONE_HOT = built_in(Op("one_hot", _infer_one_hot))
 ARGSORT = built_in(Op("argsort", _infer_argsort))
 """Stable in both directions. NaN counts as the largest."""
 NONZERO = built_in(Op("nonzero", _infer_nonzero, traits={"data_sized"}))
+SIZES = built_in(Op("sizes", _infer_sizes, traits={"data_sized"}))
+"""For each count, an empty tensor with that many rows: none if it is negative."""
+
+
+def sizes_from(counts: Tensor) -> list[Size]:
+    """The elements of a vector as sizes, which in a Program are free. A negative one gives 0."""
+    return [one.spec.shape[0] for one in SIZES.apply(counts)]

@@ -19,7 +19,7 @@ from oarlock._ops.elementwise import where
 from oarlock._ops.functions.shaping import moveaxis
 from oarlock._ops.linalg import LINEAR, MATMUL
 from oarlock._ops.sparsity import NMPattern, weight_use
-from oarlock._ops.windows import CONV
+from oarlock._ops.windows import CONV, CONV_TRANSPOSE
 
 if TYPE_CHECKING:
     from oarlock._kernel.ir.program import Node, Value
@@ -91,6 +91,8 @@ def packed_form(node: Node, pattern: NMPattern, values: Value, indices: Value) -
     """`node` as a packed op, if it is a product or a convolution that sums along the pattern's axis."""
     use = weight_use(node)
     if use is None or use[1] != pattern.axis or node.attributes.get("transpose_x"):
+        return None
+    if node.op is CONV_TRANSPOSE:  # a compiler finds the pattern in its dense values
         return None
     source, weight, *bias = node.inputs
     op, own = (PACKED_CONV2D, node.attributes) if node.op is CONV else (PACKED_LINEAR, {})

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from oarlock._kernel.base.dims import Size
 
 
-def _infer_random(*, shape: Shape, dtype: DType, **distribution: float) -> Spec:
+def _infer_random(*, shape: Shape, dtype: DType, own_seed: int = 0, **distribution: float) -> Spec:
+    if not isinstance(own_seed, int) or not 0 <= own_seed < 2**64:
+        raise ValueError(f"own_seed must be a whole number from 0 to 2**64 - 1, not {own_seed!r}")
     if not is_float(dtype):
         raise TypeError(f"random numbers need a floating-point dtype, not {dtype}; for integers use randint")
     return Spec(as_shape(shape), dtype)
@@ -27,6 +29,7 @@ def _infer_random(*, shape: Shape, dtype: DType, **distribution: float) -> Spec:
 
 UNIFORM = built_in(Op("uniform", _infer_random, traits={"random"}))
 NORMAL = built_in(Op("normal", _infer_random, traits={"random"}))
+"""Either may have an `own_seed`, which replaces that of `oarlock.seed`. The count of draws still goes on."""
 
 
 @named

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from oarlock._kernel.base.dims import larger
 from oarlock._kernel.base.shapes import Shape, Spec, require_at_least, same_size
 from oarlock._kernel.ir.op import Op, built_in
 from oarlock._kernel.ir.primitives import RESHAPE
@@ -15,6 +16,7 @@ from oarlock._ops.elementwise import floating, where
 from oarlock._ops.gathering import ONE_HOT
 from oarlock._ops.linalg import matmul
 from oarlock._ops.precision import in_float32
+from oarlock._ops.slicing import SLICE, UNSLICE
 
 if TYPE_CHECKING:
     from oarlock._kernel.ir.graph import GradientContext
@@ -127,6 +129,65 @@ def _weight_gradient(x: Spec, grad: Spec, *, window: Shape, groups: int, **geome
 CONV = built_in(Op("conv2d", _infer_conv2d, _conv_gradient, decomposition=_decompose_conv))
 CONV_INPUT_GRAD = built_in(Op("conv2d_input_grad", _input_gradient, decomposition=_decompose_input_grad))
 CONV_WEIGHT_GRAD = built_in(Op("conv2d_weight_grad", _weight_gradient, decomposition=_decompose_weight_grad))
+
+
+def _infer_transposed(
+    x: Spec, weight: Spec, *, groups: int, stride: Shape, dilation: Shape, padding: Shape
+) -> Spec:
+    if len(x.shape) != 4 or len(weight.shape) != 4 or x.dtype != floating(weight).dtype:
+        raise ValueError(f"cannot convolve {x} with {weight}: both need four axes, and the same dtype")
+    if groups < 1 or weight.shape[0] % groups or same_size(x.shape[1], weight.shape[0]) is None:
+        raise ValueError(
+            f"cannot convolve {x} with {weight} in {groups} groups: a transposed convolution's weight must "
+            "be [channels, outputs / groups, height, width], and the groups must divide its channels"
+        )
+    size = []
+    for axis in (0, 1):
+        for least in (x.shape[2 + axis], weight.shape[2 + axis], stride[axis], dilation[axis]):
+            require_at_least(least, 1, "a transposed convolution needs sizes and strides of at least 1")
+        whole = (x.shape[2 + axis] - 1) * stride[axis] + (weight.shape[2 + axis] - 1) * dilation[axis] + 1
+        size.append(whole - padding[2 * axis] - padding[2 * axis + 1])
+        require_at_least(size[-1], 1, "the padding cuts away all of the transposed convolution's result")
+    return Spec((x.shape[0], weight.shape[1] * groups, *size), x.dtype)
+
+
+def _margins(padding: Shape, size: Shape) -> list[dict[str, Any]]:
+    """For each axis where negative padding adds zeros, the slice of a result of `size` that is not those."""
+    added = [larger(-count, 0) for count in padding]
+    return [
+        {"axis": 2 + axis, "start": added[2 * axis], "stop": size[axis] - added[2 * axis + 1], "step": 1}
+        for axis in (0, 1)
+        if added[2 * axis : 2 * axis + 2] != [0, 0]
+    ]
+
+
+def _decompose_transposed(x: Tensor, weight: Tensor, *, padding: Shape, **options: Any) -> Tensor:
+    cut = tuple(larger(count, 0) for count in padding)
+    size, inner = (
+        _infer_transposed(x.spec, weight.spec, padding=one, **options).shape[2:] for one in (padding, cut)
+    )
+    result = CONV_INPUT_GRAD(x, weight, size=inner, padding=cut, **options)
+    for part in _margins(padding, size):
+        result = UNSLICE(result, size=size[part["axis"] - 2], **part)
+    return result
+
+
+def _transposed_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+    padding, window = context.attributes["padding"], context.input_specs[1].shape[2:]
+    for part in _margins(padding, grad.spec.shape[2:]):
+        grad = SLICE(grad, **part)
+    options = {**context.attributes, "padding": tuple(larger(count, 0) for count in padding)}
+    return [
+        CONV(grad, context.input(1), **options) if context.needs(0) else None,
+        CONV_WEIGHT_GRAD(grad, context.input(0), window=window, **options) if context.needs(1) else None,
+    ]
+
+
+CONV_TRANSPOSE = built_in(
+    Op("conv2d_transpose", _infer_transposed, _transposed_gradient, decomposition=_decompose_transposed)
+)
+"""The weight is `[channels, outputs / groups, height, width]`. `padding` cuts the result, or extends it with
+zeros where it is negative."""
 
 
 def _infer_pool(x: Spec, *, window: Shape, **geometry: Shape) -> Spec:

@@ -11,14 +11,19 @@ from oarlock._kernel.ir.op import Op
 from oarlock._kernel.ir.registry import find_op
 from oarlock._ops.arguments import named
 from oarlock._ops.elementwise import unbroadcast
+from oarlock._ops.gathering import sizes_from
 from oarlock._ops.movement import require_shape
 from oarlock._ops.precision import in_float32, widened
+from oarlock._ops.resizing import resize, resize_tables, scaled_size
+from oarlock._ops.taps import Resampling, ResizedAxis
 
 __all__ = [
     "DTypeLike",
     "Dim",
     "GradientContext",
     "Op",
+    "Resampling",
+    "ResizedAxis",
     "Shape",
     "Size",
     "Spec",
@@ -35,7 +40,11 @@ __all__ = [
     "require_at_least",
     "require_choice",
     "require_shape",
+    "resize",
+    "resize_tables",
     "same_size",
+    "scaled_size",
+    "sizes_from",
     "smaller",
     "unbroadcast",
     "widened",

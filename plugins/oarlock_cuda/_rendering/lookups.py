@@ -132,7 +132,8 @@ def random_expression(name: str, dtype: Any, bits: str, *bounds: str) -> str:
 def _random(node: Node, at: Position) -> str:
     source, header = at.source, at.source.header()
     draw = source.argument(source.context.draws.index(node))
-    bits = f"random_bits({header}->seed, {header}->first_draw + {draw}, {at.flat()})"
+    seed = f"{node.attributes['own_seed']:d}ull" if "own_seed" in node.attributes else f"{header}->seed"
+    bits = f"random_bits({seed}, {header}->first_draw + {draw}, {at.flat()})"
     bounds = (literal(node.attributes[name], "double") for name in ("low", "high") if name in node.attributes)
     return random_expression(node.op.name, node.outputs[0].spec.dtype, bits, *bounds)
 

@@ -9,8 +9,9 @@ import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import Size, as_shape, broadcast_shapes, find_op, larger, smaller
+from oarlock.extension.ops import Size, as_shape, broadcast_shapes, find_op, larger, sizes_from, smaller
 from oarlock.nn import functional
+from oarlock_onnx._converters.precision import widened
 from oarlock_onnx._converters.registry import converts
 from oarlock_onnx._errors import UnsupportedModelError
 
@@ -42,8 +43,12 @@ def _filled(shape: list[Size], *, value: NDArray[Any] | None = None) -> Tensor:
 def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Any = None) -> Tensor:
     try:
         return oarlock.arange(start, limit, delta, start.dtype)
-    except (RuntimeError, TypeError):
-        raise UnsupportedModelError("bounds that depend on the data, or on fractions of sizes") from None
+    except (RuntimeError, TypeError):  # a bound depends on the data
+        pass
+    first, end, step = (widened(one.reshape([1])) for one in (start, limit, delta))
+    steps = ((end - first) / step).ceil() if start.is_floating_point() else -((first - end) // step)
+    (count,) = sizes_from(steps.astype("int64"))
+    return (oarlock.arange(count).astype(first.dtype) * step + first).astype(start.dtype)
 
 
 @converts("Reshape", "shape", rounds_once=True)
@@ -81,7 +86,8 @@ def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @converts("Expand", "shape", rounds_once=True)
 def _expand(x: Tensor, shape: list[Size]) -> Tensor:
-    return x.broadcast_to(broadcast_shapes(x.spec.shape, as_shape(shape)))
+    whole = broadcast_shapes(x.spec.shape, as_shape(shape))
+    return x if tuple(shape) == x.spec.shape else x.broadcast_to(whole)
 
 
 @converts("Tile", "repeats", rounds_once=True)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import Shape, Size, find_op, larger, smaller
+from oarlock.extension.ops import Op, Shape, Size, find_op, larger, smaller
 from oarlock_onnx._converters.precision import widened
 from oarlock_onnx._converters.registry import converts
 from oarlock_onnx._errors import UnsupportedModelError
 
 _CONV, _MAX_POOL, _UNFOLD = map(find_op, ("conv2d", "max_pool2d", "unfold"))
+_CONV_TRANSPOSE = find_op("conv2d_transpose")
 Counts = list[int] | None
 
 
@@ -93,10 +94,47 @@ def _convolve(
 ) -> Tensor:
     image, weight = _as_image(x), _as_image(weight)
     geometry = _geometry(image, weight.spec.shape[2:], auto_pad, pads, strides, dilations, 0)
+    return _like(x, _with_bias(_CONV, image, weight, bias, groups=group, **geometry.attributes()))
+
+
+def _with_bias(op: Op, image: Tensor, weight: Tensor, bias: Tensor | None, **attributes: Any) -> Tensor:
     if bias is None:
-        return _like(x, _CONV(image, weight, groups=group, **geometry.attributes()))
-    result = _CONV(widened(image), widened(weight), groups=group, **geometry.attributes())
-    return _like(x, result + widened(bias).reshape([-1, 1, 1])).astype(x.dtype)
+        return op(image, weight, **attributes)
+    result = op(widened(image), widened(weight), **attributes)
+    return (result + widened(bias).reshape([-1, 1, 1])).astype(image.dtype)
+
+
+@converts("ConvTranspose", rounds_once=True)
+def _convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Counts = None,
+    group: int = 1,
+    kernel_shape: Counts = None,
+    output_padding: Counts = None,
+    output_shape: Counts = None,
+    pads: Counts = None,
+    strides: Counts = None,
+) -> Tensor:
+    image, weight = _as_image(x), _as_image(weight)
+    stride, dilation, half = _pair(strides, 1), _pair(dilations, 1), len(pads or ()) // 2
+    befores, afters = _pair(pads and pads[:half], 0), _pair(pads and pads[half:], 0)
+    wanted = _pair(output_shape and output_shape[2 - x.ndim :], 1)
+    padding: list[Size] = []
+    for axis, (size, added) in enumerate(zip(image.spec.shape[2:], _pair(output_padding, 0), strict=True)):
+        before, after = befores[axis], afters[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            whole = (size - 1) * stride[axis] + (weight.spec.shape[2 + axis] - 1) * dilation[axis] + 1 + added
+            total = whole - (wanted[axis] if output_shape else size * stride[axis])
+            cut = larger(total, 0)  # a result that is too short is only extended at its end
+            before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+            after = total - before
+        padding += [before, after - added]
+    options = {"groups": group, "stride": stride, "dilation": dilation, "padding": tuple(padding)}
+    return _like(x, _with_bias(_CONV_TRANSPOSE, image, weight, bias, **options))
 
 
 @converts("MaxPool", rounds_once=True)

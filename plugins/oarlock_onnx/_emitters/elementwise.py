@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import oarlock
 from oarlock import Tensor
 from oarlock.extension.ops import is_float
@@ -113,7 +115,10 @@ def _full(graph: Builder, node: Node, *, shape: Shape, dtype: Any, value: Any) -
 
 
 @emits("uniform", "normal")
-def _random(graph: Builder, node: Node, *, shape: Shape, dtype: Any, **bounds: float) -> str:
+def _random(
+    graph: Builder, node: Node, *, shape: Shape, dtype: Any, own_seed: int | None = None, **bounds: float
+) -> str:
+    bounds |= {} if own_seed is None else {"seed": float(np.uint32(own_seed).view(np.float32))}
     like = graph.op("ConstantOfShape", graph.sizes(shape))
     drawn = graph.op(
         f"Random{node.op.name.title()}Like", like, **{name: float(one) for name, one in bounds.items()}

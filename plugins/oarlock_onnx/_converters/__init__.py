@@ -8,7 +8,9 @@ from oarlock_onnx._converters import (
     movement,
     neural,
     quantization,
+    random,
     reductions,
+    resizing,
     windows,
 )
 from oarlock_onnx._converters.registry import CONVERTERS
@@ -22,6 +24,8 @@ __all__ = [
     "movement",
     "neural",
     "quantization",
+    "random",
     "reductions",
+    "resizing",
     "windows",
 ]

@@ -16,12 +16,17 @@ def upgraded(model: onnx.ModelProto, opset: int, wanted: int) -> onnx.ModelProto
     for node in all_nodes(model.graph):
         if node.op_type == "Hardmax" and not node.attribute:
             node.attribute.append(helper.make_attribute("axis", 1))
+        for attribute in node.attribute:
+            if attribute.s == b"tf_half_pixel_for_nn":  # the converter would refuse it
+                attribute.s = attribute.s.upper()
     model = onnx.version_converter.convert_version(model, wanted)
     for node in all_nodes(model.graph):
         if node.op_type == "PRelu" and opset < 7:
             node.attribute.append(helper.make_attribute("by_channel", 1))
         elif node.op_type == "Hardmax":
             node.attribute.append(helper.make_attribute("flattens", 1))
+        elif node.op_type == "Resize" and opset < 11:
+            node.attribute.append(helper.make_attribute("by_direction", 1))
     return model
 
 

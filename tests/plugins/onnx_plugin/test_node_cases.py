@@ -55,7 +55,9 @@ def refusal_of(case, path, stored=False):
     for result, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
         assert (result.dtype, tuple(result.shape)) == (wanted.dtype, wanted.shape), case.name
         got, narrow = result.numpy(), wanted.dtype.name in ("float16", "bfloat16")
-        if wanted.dtype.kind in "biu":
+        if any(re.match("Bernoulli|Random", node.op_type) for node in model.graph.node):
+            assert set(got.flat) <= {0, 1}, case.name  # each is a Bernoulli trial, and expects one draw of it
+        elif wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(got, wanted, case.name)
         else:  # onnx's own runner allows bfloat16 two units in the last place
             rtol = 2**-6 if wanted.dtype.name == "bfloat16" else 2e-3 if narrow else case.rtol
@@ -76,7 +78,8 @@ LIMITS = re.compile(
 )
 
 
-@pytest.mark.parametrize("op", CLAIMED)
+# The package has no case of a Random op alone.
+@pytest.mark.parametrize("op", [op for op in [*CLAIMED, "Upsample"] if not op.startswith("Random")])
 def test_each_case_of_a_claimed_op_passes_or_is_refused_by_name(op, cases_by_op, tmp_path, monkeypatch):
     passed = 0
     for case in cases_by_op[op]:
@@ -99,5 +102,5 @@ def test_no_function_expansion_is_wrong(cases_by_op, tmp_path):
 
 
 def test_the_cases_of_other_ops_are_refused(cases_by_op, tmp_path):
-    for op in cases_by_op.keys() - {*CLAIMED, "Scatter"}:  # which becomes ScatterElements in opset 11
+    for op in cases_by_op.keys() - {*CLAIMED, "Scatter", "Upsample"}:  # which later opsets have renamed
         assert refusal_of(cases_by_op[op][0], tmp_path / "case.onnx")

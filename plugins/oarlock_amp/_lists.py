@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 _CONVOLUTION = "conv2d conv2d_input_grad conv2d_weight_grad"
-_WHITE = f"matmul linear attention {_CONVOLUTION}"
+_INTERPOLATIONS = "nearest linear bilinear trilinear bicubic"
+_WHITE = f"matmul linear attention conv2d_transpose {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
     "embedding quant.linear quant.conv2d"
@@ -24,6 +25,7 @@ _PADDLE_NAMES = {
     **dict.fromkeys(("lookup_table", "lookup_table_v2"), "embedding"),
     **dict.fromkeys(("softmax_with_cross_entropy", "cross_entropy"), "log_softmax"),
     **{f"reduce_{name}": name for name in ("sum", "mean", "max")},
+    **{f"{mode}_interp{v}": "resize" for mode in _INTERPOLATIONS.split() for v in ("", "_v2")},
     "conv2d": _CONVOLUTION,
     "linear_v2": "linear",
     "pool2d": "max_pool2d unfold",

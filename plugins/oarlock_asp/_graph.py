@@ -70,7 +70,7 @@ def likely_input_spec(model: nn.Layer | Program) -> list[InputSpec] | None:
             return layer.input_spec
         if isinstance(layer, nn.Linear):
             return [InputSpec([None, layer.weight.shape[0]], layer.weight.dtype)]
-        if isinstance(layer, nn.Conv2D):
+        if isinstance(layer, nn.Conv2D | nn.Conv2DTranspose):
             return [InputSpec([None, None, None, None], layer.weight.dtype)]
         if isinstance(layer, nn.Embedding):
             return [InputSpec([None, None], "int64")]

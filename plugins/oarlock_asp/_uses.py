@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from oarlock_asp._views import View
 
 _TRANSPOSES = ("transpose_x", "transpose_y")
+_CONVOLUTIONS = ("conv2d", "conv2d_transpose")
 _REORDERINGS = ("reshape", "transpose", "broadcast_to", "slice", "split", "concat", "gather")
 
 
@@ -29,7 +30,8 @@ class Use:
     """One operand of `node` shows a variable.
 
     Whatever the op, the weight is *arranged* as `[groups, outputs, channels, window]`. A product has a window
-    of 1, and a group for each matrix of a stack.
+    of 1, and a group for each matrix of a stack. A transposed convolution is the product that gives each pixel
+    its patch, so it has an output for each place in the patch and each channel.
     """
 
     node: Node
@@ -43,7 +45,12 @@ class Use:
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op.name == "conv2d"
+        return self.node.op.name in _CONVOLUTIONS
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is a transposed convolution."""
+        return self.node.op.name == "conv2d_transpose"
 
     @property
     def reads_columns(self) -> bool:
@@ -54,12 +61,19 @@ class Use:
     def is_as_stored(self) -> bool:
         """Whether the operand is the whole variable, in its own order, and no stack of matrices."""
         is_single = self.is_convolution or len(self.view.variable.spec.shape) == 2
+        is_single &= not self.is_transposed or self.node.attributes["groups"] == 1
         return is_single and not self.view.passes(*_REORDERINGS)
 
     def _sums_last_axis(self, side: int) -> bool:
         return bool(self.node.attributes.get(_TRANSPOSES[side])) == bool(side)
 
     def _whole(self, operand: NDArray[Any]) -> NDArray[Any]:
+        if self.is_transposed:
+            groups, (channels, outputs, *window) = self.node.attributes["groups"], operand.shape
+            split = operand.reshape(groups, channels // groups, outputs, math.prod(window))
+            return split.transpose(0, 3, 2, 1).reshape(
+                groups, math.prod(window) * outputs, channels // groups, 1
+            )
         if self.is_convolution:
             groups, (outputs, channels, *window) = self.node.attributes["groups"], operand.shape
             return operand.reshape(groups, outputs // groups, channels, math.prod(window))
@@ -95,7 +109,11 @@ class Use:
         """The variable's axis along which the channels are neighbours, if it has one."""
         shape: Any = self.view.variable.spec.shape
         if not self.view.passes(*_REORDERINGS):
-            return 1 if self.is_convolution else len(shape) - 2 + self._sums_last_axis(self.side)
+            return (
+                int(not self.is_transposed)
+                if self.is_convolution
+                else len(shape) - 2 + self._sums_last_axis(self.side)
+            )
         first = np.array(np.unravel_index(self.positions()[0, 0, :2, 0], shape))
         steps = abs(first[:, -1] - first[:, 0])
         return int(steps.argmax()) if steps.sum() == 1 else None
@@ -154,7 +172,7 @@ def uses_in(nodes: Iterable[Node], views: Views) -> list[Use]:
     """In order. Of two operands that both show variables, the right one is the weight."""
     uses = []
     for node in nodes:
-        if node.role == "forward" and node.op.name in ("matmul", "linear", "conv2d"):
-            side = int(node.op.name == "conv2d" or bool(views.of(node.inputs[1])))
+        if node.role == "forward" and node.op.name in ("matmul", "linear", *_CONVOLUTIONS):
+            side = int(node.op.name in _CONVOLUTIONS or bool(views.of(node.inputs[1])))
             uses += [Use(node, side, view) for view in views.of(node.inputs[side])]
     return [use for use in uses if use.is_sound()]

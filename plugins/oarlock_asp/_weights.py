@@ -24,6 +24,7 @@ class Weight:
         reason: Why it stays dense, where that may come as a surprise.
         is_table: Whether it is an embedding's.
         uses: What reads it, if it is to be pruned and there is a graph that shows that.
+        groups: Into how many the inputs along `axis` fall, as in a grouped transposed convolution.
     """
 
     parameter: Parameter
@@ -33,6 +34,7 @@ class Weight:
     reason: str | None = None
     is_table: bool = False
     uses: tuple[Use, ...] = ()
+    groups: int = 1
 
     @property
     def is_prunable(self) -> bool:
@@ -43,12 +45,16 @@ class Weight:
         """Whether it has at least `m` inputs."""
         if self.uses:
             return any(use.shape[2] >= m for use in self.uses)
-        return self.axis is not None and self.parameter.shape[self.axis] >= m and bool(self.parameter.size)
+        if self.axis is None or not self.parameter.size:
+            return False
+        inputs = self.parameter.shape[self.axis] // self.groups
+        return bool(inputs >= m and (self.groups == 1 or inputs % m == 0))
 
 
 @attrs.define
 class _Uses:
     axes: dict[Tensor, int] = attrs.field(factory=dict)  # of the layers that are known to multiply
+    groups: dict[Tensor, int] = attrs.field(factory=dict)  # of the transposed convolutions among them
     products: dict[Tensor, list[Use]] = attrs.field(factory=dict)  # and convolutions
     tables: set[Tensor] = attrs.field(factory=set)  # of embeddings
 
@@ -65,6 +71,8 @@ class _Uses:
     def add_layer(self, layer: nn.Layer) -> None:
         if isinstance(layer, nn.Linear | nn.Conv1D | nn.Conv2D):
             self.axes[layer.weight] = int(not isinstance(layer, nn.Linear))
+        elif isinstance(layer, nn.Conv1DTranspose | nn.Conv2DTranspose):
+            self.axes[layer.weight], self.groups[layer.weight] = 0, layer.groups
         elif isinstance(layer, nn.Embedding):
             self.tables.add(layer.weight)
         elif isinstance(layer, TranslatedLayer):
@@ -84,7 +92,7 @@ class _Uses:
         if not is_read and parameter.ndim > 1:
             reason = "no product or convolution is known to read it as its weight (see add_supported_layer)"
             return Weight(parameter, names, reason=reason)
-        return Weight(parameter, names, axis, uses=uses)
+        return Weight(parameter, names, axis, uses=uses, groups=self.groups.get(parameter, 1))
 
 
 def weights_of(model: nn.Layer | Program, trace: Program | None = None) -> list[Weight]:

@@ -15,15 +15,18 @@ from oarlock_native._steps.indexing import (
     GatherStep,
     OneHotStep,
     ScatterAddStep,
+    ScatterStep,
 )
 from oarlock_native._steps.int8 import Int8Step
 from oarlock_native._steps.integer import IntegerStep, WholeMatmulStep
 from oarlock_native._steps.loops import LoopStep, StepWithEpilogue
 from oarlock_native._steps.matmul import MatmulStep
-from oarlock_native._steps.movement import CopyStep, TransposeStep, ViewStep
+from oarlock_native._steps.movement import CopyStep, StridedSliceStep, TransposeStep, ViewStep
 from oarlock_native._steps.pooling import PoolingStep
 from oarlock_native._steps.quantizing import QuantizeStep
-from oarlock_native._steps.reductions import ReductionStep
+from oarlock_native._steps.reductions import ReductionStep, RunningSumStep
+from oarlock_native._steps.resizing import ResizeStep
+from oarlock_native._steps.transposed_convolution import TransposedConvolutionStep
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -45,9 +48,14 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     ConvolutionStep,
     InputGradientStep,
     WeightGradientStep,
+    TransposedConvolutionStep,
+    ResizeStep,
     PoolingStep,
     CopyStep,
+    StridedSliceStep,
     GatherStep,
+    ScatterStep,
+    RunningSumStep,
     CountStep,
     OneHotStep,
     ScatterAddStep,

@@ -30,11 +30,13 @@ IMAGE_INPUTS = {
     "oarlock.packed_conv2d": 1,
     "quant.conv2d": 1,
     "quant.integer_conv2d": 1,
+    "conv2d_transpose": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
 }
+_WEIGHTED = ("conv2d", "conv2d_transpose")
 
 
 class _Twin(NamedTuple):
@@ -59,7 +61,10 @@ def with_channels_last(nodes: Sequence[Node], segment: Segment) -> Sequence[Node
 def in_own_layout(node: Node, kernel: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> Any:
     """The result of a rewritten node, from the backend's kernel, which takes images with channels first."""
     images = IMAGE_INPUTS.get(node.op.name, 0)
-    (result,) = kernel(*[one.transpose(CHANNELS_FIRST) for one in arrays[:images]], *arrays[images:])
+    others = [
+        one[:, :, None] if node.op.name in _WEIGHTED and one.ndim == 3 else one for one in arrays[images:]
+    ]
+    (result,) = kernel(*[one.transpose(CHANNELS_FIRST) for one in arrays[:images]], *others)
     return result.transpose(CHANNELS_LAST) if images and node.op.name != "conv2d_weight_grad" else result
 
 
@@ -68,12 +73,42 @@ def _permuted(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(padded[axis] for axis in order)
 
 
+def _with_height(shape: Shape, axis: int = 1) -> Shape:
+    return (*shape[:axis], 1, *shape[axis:])
+
+
+def _adds_height(sequence: Value, image: Value, axis: int) -> bool:
+    return len(sequence.spec.shape) == 3 and _with_height(sequence.spec.shape, axis) == image.spec.shape
+
+
+def _keeps_axes_in_order(resize: Node, order: Order) -> bool:
+    """Whether its axes still follow one another as its shape rule wants."""
+    places = [order.index(axis) for axis, *_ in resize.attributes["axes"]]
+    return places == sorted(places)
+
+
+def _past_unit_axes(reshape: Node, order: Order) -> Order | None:
+    """The same layout for its result, if it only adds and drops axes of size 1, as a 1-D convolution does."""
+    old, new = reshape.inputs[0].spec.shape, reshape.outputs[0].spec.shape
+    had, has = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    if len(had) < 2 or [old[axis] for axis in had] != [new[axis] for axis in has]:
+        return None
+    moved = [has[had.index(axis)] for axis in order if axis in had]
+    channels_last = (0, *range(2, len(new)), 1)
+    if [axis for axis in channels_last if axis in has] == moved:
+        return channels_last
+    return (*(axis for axis in range(len(new)) if axis not in has), *moved)
+
+
 class _Rewriter:
     def __init__(self, mutable: frozenset[Value]) -> None:
         self.nodes: list[Node] = []
         self._mutable = mutable
         self._only_twin: dict[Value, _Twin] = {}  # values that have not been computed in their own layout
         self._twins: dict[tuple[Value, Order], Value] = {}
+        # A 1-D convolution is a 2-D one between reshapes, which would hide its weight and its epilogue.
+        self._stored_as: dict[Value, Value] = {}  # for a weight with a height of 1: the variable without it
+        self._images: dict[Value, Value] = {}  # for a sequence's twin: the same with a height of 1
 
     def add(self, node: Node) -> None:
         self._model = node
@@ -82,16 +117,15 @@ class _Rewriter:
         if images := IMAGE_INPUTS.get(name):
             inputs = [self._twin(one, CHANNELS_LAST) for one in node.inputs[:images]]
             inputs += map(self.restore, node.inputs[images:])
+            if name in _WEIGHTED and node.attributes["groups"] == 1:
+                inputs[1] = self._stored_as.get(inputs[1], inputs[1])
             result = node.outputs[0] if name == "conv2d_weight_grad" else self._new(node, CHANNELS_LAST)
             self.nodes.append(attrs.evolve(node, inputs=tuple(inputs), outputs=(result,)))
         elif name == "transpose" and (twins or self._enters(node)):
             value, order = twins[0] if twins else (node.inputs[0], range(4))
             self._keep(node.outputs[0], value, tuple(map(node.attributes["order"].index, order)))
         elif "elementwise" in node.op.traits and (alike := [one for one in twins if len(one.order) == rank]):
-            order = alike[0].order
-            inputs = [self._twin(one, order) for one in node.inputs]
-            result = self._new(node, order)
-            self._emit(node, inputs, result, **{"shape": result.spec.shape} if name == "broadcast_to" else {})
+            self._elementwise(node, alike[0].order)
         elif name in ("concat", "split", "slice") and twins:
             order = twins[0].order
             inputs = [self._twin(one, order) for one in node.inputs]
@@ -103,12 +137,52 @@ class _Rewriter:
             self.nodes.append(
                 attrs.evolve(node, inputs=tuple(inputs), outputs=outputs, attributes=attributes)
             )
+        elif name in ("resize", "resize_grad") and twins and _keeps_axes_in_order(node, twins[0].order):
+            value, order = twins[0]
+            axes = tuple((order.index(axis), *rest) for axis, *rest in node.attributes["axes"])
+            self._emit(node, [value], self._new(node, order), axes=axes)
         elif name == "reshape" and twins and node.inputs[0].spec.shape == node.outputs[0].spec.shape:
             self._keep(node.outputs[0], *twins[0])
+        elif name == "reshape" and twins and (order := _past_unit_axes(node, twins[0].order)):
+            self._reshape(node, twins[0].value, order)
         elif not (twins and ReductionStep.supports(node) and self._reduce(node, twins[0])):
             for value in node.inputs:
                 self.restore(value)
             self.nodes.append(node)
+            is_stored = name == "reshape" and node.inputs[0].kind == "state"
+            if (
+                is_stored
+                and node.inputs[0] not in self._mutable
+                and _adds_height(node.inputs[0], node.outputs[0], axis=2)
+            ):
+                self._stored_as[node.outputs[0]] = node.inputs[0]
+
+    def _elementwise(self, node: Node, order: Order) -> None:
+        inputs, result = [self._twin(one, order) for one in node.inputs], self._new(node, order)
+        is_sequence = any(one in self._images for one in inputs)
+        target = _reshaped(result, _with_height(result.spec.shape)) if is_sequence else result
+        inputs = list(map(self._image, inputs)) if is_sequence else inputs
+        self._emit(
+            node, inputs, target, **{"shape": target.spec.shape} if node.op.name == "broadcast_to" else {}
+        )
+        if is_sequence:
+            self._images[result] = target
+            self._emit(self._made("reshape"), [target], result, shape=result.spec.shape)
+
+    def _image(self, sequence: Value) -> Value:
+        if sequence in self._images or not sequence.spec.shape:
+            return self._images.get(sequence, sequence)
+        shape = _with_height(sequence.spec.shape)
+        return self._emit(self._made("reshape"), [sequence], _reshaped(sequence, shape), shape=shape)
+
+    def _reshape(self, node: Node, twin: Value, order: Order) -> None:
+        result = self._new(node, order)
+        if twin in self._images and _adds_height(twin, result, axis=1):
+            self._keep(node.outputs[0], self._images[twin], order)
+            return
+        self._emit(node, [twin], result, shape=result.spec.shape)
+        if _adds_height(result, twin, axis=1):
+            self._images[result] = twin
 
     def _enters(self, node: Node) -> bool:
         """Whether this transposes images that had their channels last to begin with."""

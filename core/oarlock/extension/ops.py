@@ -14,6 +14,7 @@ from oarlock._ops.elementwise import unbroadcast
 from oarlock._ops.gathering import sizes_from
 from oarlock._ops.movement import require_shape
 from oarlock._ops.precision import in_float32, widened
+from oarlock._ops.requirements import require_between
 from oarlock._ops.resizing import resize, resize_tables, scaled_size
 from oarlock._ops.taps import Resampling, ResizedAxis
 
@@ -38,6 +39,7 @@ __all__ = [
     "larger",
     "named",
     "require_at_least",
+    "require_between",
     "require_choice",
     "require_shape",
     "resize",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from oarlock.extension.ops import require_choice
 from oarlock.extension.training import Layer
@@ -78,5 +78,87 @@ class Conv1D(_Conv):
 
 class Conv2D(_Conv):
     """See `functional.conv2d`."""
+
+    _rank = 2
+
+
+class _ConvTranspose(Layer):
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        weight_attr: AttrLike = None,
+        bias_attr: AttrLike | bool = None,
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{groups} groups must divide both {in_channels} and {out_channels} channels")
+        self._stride, self._padding, self._dilation, self._groups = stride, padding, dilation, groups
+        self._data_format, self.output_padding = data_format, output_padding
+        window = Layout.of(data_format, self._rank).sizes("kernel_size", kernel_size)[-self._rank :]
+        self._in_channels, self._out_channels, self._kernel_size = in_channels, out_channels, list(window)
+        self.weight = self.create_parameter([in_channels, out_channels // groups, *window], weight_attr)
+        self.bias = self.create_parameter([out_channels], bias_attr, is_bias=True)
+
+    @property
+    def groups(self) -> int:
+        """Into how many groups the channels fall. The weight's first axis has them all."""
+        return self._groups
+
+    def forward(self, x: Tensor, output_size: Any = None) -> Tensor:
+        """An `output_size` takes the place of the layer's `output_padding`."""
+        convolve = functional.conv1d_transpose if self._rank == 1 else functional.conv2d_transpose
+        return convolve(
+            x,
+            self.weight,
+            self.bias,
+            self._stride,
+            self._padding,
+            self.output_padding if output_size is None else 0,
+            dilation=self._dilation,
+            groups=self._groups,
+            output_size=output_size,
+            data_format=self._data_format,
+        )
+
+    def extra_repr(self) -> str:
+        geometry = f"kernel_size={self._kernel_size}, stride={self._stride}, padding={self._padding}"
+        return f"{self._in_channels}, {self._out_channels}, {geometry}"
+
+
+class Conv1DTranspose(_ConvTranspose):
+    """See `functional.conv1d_transpose`. As in Paddle, `groups` comes before `dilation` here."""
+
+    _rank = 1
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+        weight_attr: AttrLike = None,
+        bias_attr: AttrLike | bool = None,
+        data_format: str = "NCL",
+    ) -> None:
+        geometry = (kernel_size, stride, padding, output_padding, dilation, groups)
+        super().__init__(in_channels, out_channels, *geometry, weight_attr, bias_attr, data_format)
+
+
+class Conv2DTranspose(_ConvTranspose):
+    """See `functional.conv2d_transpose`."""
 
     _rank = 2

@@ -53,6 +53,31 @@ def _pad2d(
     return functional.pad(x, [padding] * 4 if isinstance(padding, int) else padding, mode, value, data_format)
 
 
+def _upsample(
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    align_mode: int = 0,
+    data_format: str | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Tensor:
+    """See `functional.interpolate`."""
+    options = (mode, align_corners, align_mode, data_format, recompute_scale_factor)
+    return functional.interpolate(x, size, scale_factor, *options)
+
+
+def _nearest2d(x: Tensor, size: Any = None, scale_factor: Any = None, data_format: str = "NCHW") -> Tensor:
+    """`functional.interpolate` of an image, by the nearest pixel."""
+    return functional.interpolate(x, size, scale_factor, data_format=data_format)
+
+
+def _bilinear2d(x: Tensor, size: Any = None, scale_factor: Any = None, data_format: str = "NCHW") -> Tensor:
+    """`functional.interpolate` of an image, bilinear and with its corners aligned."""
+    return functional.interpolate(x, size, scale_factor, "bilinear", True, data_format=data_format)
+
+
 # Activations
 
 
@@ -159,6 +184,18 @@ class AdaptiveMaxPool1D(_FunctionLayer, function=functional.adaptive_max_pool1d)
 
 
 class AdaptiveMaxPool2D(_FunctionLayer, function=functional.adaptive_max_pool2d): ...
+
+
+# Resizing
+
+
+class Upsample(_FunctionLayer, function=_upsample): ...
+
+
+class UpsamplingNearest2D(_FunctionLayer, function=_nearest2d): ...
+
+
+class UpsamplingBilinear2D(_FunctionLayer, function=_bilinear2d): ...
 
 
 # Losses

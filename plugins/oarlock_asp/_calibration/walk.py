@@ -62,7 +62,7 @@ class Walk:
             use for use in uses_in(graph.nodes, self._views) if graph.tensor(use.view.variable) in weights
         ]
         products = {use.node for use in self._uses}
-        whole = {use.node for use in self._uses if not use.view.passes("concat")}
+        whole = {use.node for use in self._uses if not (use.view.passes("concat") or use.is_transposed)}
         self._residuals = residuals(whole, graph.nodes) if follows_dense else {}
         variables = {use.view.variable for use in self._uses}
         self._derived = {
@@ -227,7 +227,7 @@ class Walk:
             return
 
         def rows(x: Tensor) -> NDArray[Any]:
-            if use.is_convolution:
+            if use.is_convolution and not use.is_transposed:
                 geometry = {name: node.attributes[name] for name in ("stride", "dilation", "padding")}
                 x = _UNFOLD(x, window=node.inputs[1].spec.shape[2:], fill=0, **resolve(geometry, sizes))
             return use.rows(x.numpy())

@@ -60,6 +60,18 @@ def _convolution(node: Node) -> Links:
         yield [x[1], weight[0], result[1]]
 
 
+def _transposed_convolution(node: Node) -> Links:
+    x, weight, result = map(_axes, node.inputs + node.outputs)
+    if node.attributes["groups"] == 1:
+        yield from ([x[1], weight[0]], [weight[1], result[1]])
+
+
+def _resize(node: Node) -> Links:
+    resized = [axis for axis, *_ in node.attributes["axes"]]
+    pairs = zip(_axes(node.inputs[0]), _axes(node.outputs[0]), strict=True)
+    return (pair for pair in pairs if pair[0][1] not in resized)
+
+
 def _pooling(node: Node) -> Links:
     yield [(node.inputs[0], 1), (node.outputs[0], 1)]
 
@@ -109,6 +121,8 @@ _RULES: dict[str, Callable[[Node], Links]] = {
     **dict.fromkeys(("sum", "mean", "max"), _reduction),
     **dict.fromkeys(("gather", "embedding"), _gather),
     "conv2d": _convolution,
+    "conv2d_transpose": _transposed_convolution,
+    "resize": _resize,
     "batch_norm": _batch_norm,
     "transpose": _transpose,
     "reshape": _reshape,

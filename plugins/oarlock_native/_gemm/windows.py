@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import attrs
 
 from oarlock_native._gemm.dense import dense_launch
-from oarlock_native._gemm.operands import Offsets, config_for
+from oarlock_native._gemm.operands import Offsets, Weight, config_for
 from oarlock_native._kernels.depthwise import TILE_ROWS, depthwise_gemm
-from oarlock_native._kernels.windows import fill_grid, pad_images
+from oarlock_native._kernels.windows import PADDED_AT_ONCE, fill_grid, pad_images
 from oarlock_native._lowering.formulas import Int, largest, prod
 from oarlock_native._runtime.memory import ceil_div
 
@@ -34,6 +34,16 @@ def is_depthwise(node: Node) -> bool:
     """Whether a convolution, or one of its gradients, has a group for each input and each output channel."""
     weight = node.outputs[0] if node.op.name == "conv2d_weight_grad" else node.inputs[1]
     return bool(node.attributes["groups"] != 1 and weight.spec.shape[:2] == (node.attributes["groups"], 1))
+
+
+def weight_layout(
+    lowering: Lowering, weight: Value, order: tuple[int, ...]
+) -> tuple[tuple[Int, ...], Weight]:
+    """A convolution's weight's four sizes, and it as a constant B. A 1-D one may come without its height."""
+    shape = lowering.shape(weight.spec.shape)
+    if len(shape) == 4:
+        return shape, Weight(weight, order)
+    return (*shape[:2], 1, shape[2]), Weight(weight, tuple(min(axis, 2) for axis in order if axis != 2))
 
 
 def is_supported(node: Node) -> bool:
@@ -81,7 +91,7 @@ class Padded:
             return cls(source, [], shape, before)
         count = prod(shape := (images, height, width, channels))
         launch = pad_images(lowering.target).launch(
-            lowering.tasks(count / 2, images * height),
+            lowering.tasks(count / 2, ceil_div(count, PADDED_AT_ONCE)),
             source=source,
             result=(result := lowering.temporary(source.spec.dtype.itemsize * count)),
             images=images,

@@ -61,6 +61,28 @@ def _fetch_ahead(table: Pointer, indices: Pointer, at: Expr, count: Expr, width:
 
 
 @kernel
+def locate(f: KernelBuilder, dtypes: tuple[str, ...], outer_axes: int, wraps: bool) -> None:
+    """One position for each set of coordinates, which come from index tensors that broadcast together."""
+    rows, width = f.sizes("rows width")
+    with f.loop(*f.task_range(rows)) as row:
+        starts = [f.buffer(f"indices{n}", ELEMENTS[dtype]) for n, dtype in enumerate(dtypes)]
+        rest = row
+        for axis in reversed(range(outer_axes)):
+            size = f.size(f"size{axis}")
+            starts = [one + rest % size * f.size(f"stride{n}_{axis}") for n, one in enumerate(starts)]
+            rest //= size
+        with f.loop(0, width) as column:
+            position = f.number(0)
+            for n, start in enumerate(starts):
+                length, step = f.sizes(f"length{n} stride{n}_{outer_axes}")
+                index = (start + column * step).load().convert(I64)
+                index = (index < 0).select(index + length, index) if wraps else index
+                f.decline_if((index < 0) | (index >= length))
+                position = position * length + index
+            (f.buffer("result", I64) + (row * width + column)).store(position)
+
+
+@kernel
 def gather_rows(f: KernelBuilder, dtype: str, itemsize: int) -> None:
     """`[outer, count, width]` from `[outer, length, width]`."""
     source, result = (f.buffer(name, UNITS[itemsize]) for name in ("source", "result"))

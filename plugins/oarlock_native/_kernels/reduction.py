@@ -1,10 +1,11 @@
-"""Sums and maxima of a float32 array `[outer, length, inner]` along its middle axis."""
+"""Sums, running sums and maxima of an array `[outer, length, inner]` along its middle axis."""
 
 from __future__ import annotations
 
 from oarlock_native._codegen.builder import KernelBuilder, kernel
 from oarlock_native._codegen.expressions import F32
-from oarlock_native._kernels.chain import REDUCTIONS
+from oarlock_native._kernels.chain import ELEMENTS, REDUCTIONS
+from oarlock_native._kernels.transposition import copy_elements
 
 WIDEST_STRIP = 2048  # its totals stay in the first-level cache
 
@@ -30,3 +31,24 @@ def reduce_columns(f: KernelBuilder, name: str) -> None:
         with f.loop(0, width, f.lanes) as column:
             values = (totals + column).load(f.lanes).convert(F32)
             (result + (block * inner + first + column)).store(values, width - column)
+
+
+@kernel
+def running_sums(f: KernelBuilder, dtype: str, is_single: bool) -> None:
+    """In the array's own dtype, as the backend does. `is_single` says that `inner` is 1."""
+    outer, length, inner = f.sizes("outer length inner")
+    source, result = (f.buffer(name, ELEMENTS[dtype]) for name in ("source", "result"))
+    with f.when(length > 0), f.loop(*f.task_range(outer)) as block:
+        start = block * length * inner
+        if is_single:
+            total = f.variable((source + start).load())
+            (result + start).store(total.get())
+            with f.loop(start + 1, start + length) as at:
+                total.set(total.get() + (source + at).load())
+                (result + at).store(total.get())
+        else:
+            copy_elements(f, source + start, result + start, inner)
+            with f.loop(1, length) as row:
+                for at, count in f.vectors(start + row * inner, start + (row + 1) * inner, f.lanes):
+                    before = (result + (at - inner)).load(f.lanes, count)
+                    (result + at).store(before + (source + at).load(f.lanes, count), count)

@@ -7,6 +7,8 @@ from oarlock_native._codegen.expressions import I64
 from oarlock_native._kernels.panels import read_square, transposed, write_square, zero_if_finite
 from oarlock_native._kernels.transposition import copy_elements
 
+PADDED_AT_ONCE = 1024  # elements; tasks part within lines, since a sequence is one long line
+
 
 @kernel
 def pad_images(f: KernelBuilder) -> None:
@@ -14,13 +16,19 @@ def pad_images(f: KernelBuilder) -> None:
     height, padded_height, top, length, padded_length = f.sizes(
         "height padded_height top length padded_length"
     )
-    with f.loop(*f.task_range(f.size("images") * padded_height)) as line:
+    total, left = f.size("images") * padded_height * padded_length, f.size("left")
+    shares = f.task_range((total + (PADDED_AT_ONCE - 1)) // PADDED_AT_ONCE)
+    start, stop = ((share * PADDED_AT_ONCE).min(total) for share in shares)
+    with f.loop(start // padded_length, (stop + padded_length - 1) // padded_length) as line:
         target, down = f.buffer("result") + line * padded_length, line % padded_height - top
-        for column, count in f.vectors(0, padded_length, f.lanes):
-            (target + column).store(f.vector(0), count)
-        with f.when((down >= 0) & (down < height)):
-            source = f.buffer("source") + (line // padded_height * height + down) * length
-            copy_elements(f, source, target + f.size("left"), length)
+        first, end = (start - line * padded_length).max(0), (stop - line * padded_length).min(padded_length)
+        own_length = ((down >= 0) & (down < height)).select(length, 0)
+        low, high = (edge.max(first).min(end) for edge in (left, left + own_length))
+        for margin in ((first, low), (high, end)):
+            for column, count in f.vectors(*margin, f.lanes):
+                (target + column).store(f.vector(0), count)
+        source = f.buffer("source") + ((line // padded_height * height + down) * length + low - left)
+        copy_elements(f, source, target + low, high - low)
 
 
 @kernel

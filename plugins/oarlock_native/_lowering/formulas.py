@@ -42,6 +42,10 @@ class Formulas:
         """A formula for a `Dim`; anything else as it is."""
         return self.call(resolve, size, self._sizes) if isinstance(size, Dim) else size
 
+    def resolved(self, sizes: tuple[Any, ...]) -> Formula:
+        """A formula for a nest of tuples, with each `Dim` in it as its size."""
+        return self.call(resolve, sizes, self._sizes)
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Formula:
         return self.add("{}(" + "{}, " * len(arguments) + ")", function, *arguments)
 

@@ -8,10 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from oarlock.extension.sparsity import find_pattern
-from oarlock_native._gemm.operands import FusedEnding, Gemm, Weight
-from oarlock_native._gemm.windows import forward_windows, is_depthwise, is_supported, window_gemm
+from oarlock_native._gemm.operands import FusedEnding, Gemm
+from oarlock_native._gemm.windows import (
+    forward_windows,
+    is_depthwise,
+    is_supported,
+    weight_layout,
+    window_gemm,
+)
 from oarlock_native._kernels.depthwise import LARGEST_WINDOW, depthwise_convolution
-from oarlock_native._lowering.formulas import later, prod
+from oarlock_native._lowering.formulas import Int, later, prod
 from oarlock_native._runtime.memory import ceil_div
 from oarlock_native._steps.gemm import GemmStep, takes_packed
 from oarlock_native._steps.movement import transposing
@@ -57,14 +63,14 @@ class ConvolutionStep(GemmStep):
 
     def launches(self, lowering: Lowering) -> list[Launch]:
         weight, options = self.node.inputs[1], lowering.attributes(self.node)
-        shape = self.packed.shape if self.packed else lowering.shape(weight.spec.shape)
         launches: list[Launch] = []
+        shape: tuple[Int, ...]
         b: Hashable
         if self.packed:
-            b = self.packed_b(_WEIGHT_ORDER)
-        elif self.has_constant_weight():
-            b = Weight(weight, _WEIGHT_ORDER)
+            shape, b = self.packed.shape, self.packed_b(_WEIGHT_ORDER)
         else:
+            shape, b = weight_layout(lowering, weight, _WEIGHT_ORDER)
+        if not (self.packed or self.has_constant_weight()):
             b = lowering.temporary(lowering.bytes_of(weight))
             launches += transposing(lowering, weight, b, shape, _WEIGHT_ORDER, weight.spec.dtype.itemsize)
         is_direct = is_depthwise(self.node) and all(

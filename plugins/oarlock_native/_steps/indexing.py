@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock_native._kernels.indexing import add_rows, first_mentions, gather_rows, one_hot, put_rows
+from oarlock_native._kernels.indexing import add_rows, first_mentions, gather_rows, locate, one_hot, put_rows
 from oarlock_native._kernels.windows import fill_grid
 from oarlock_native._lowering.formulas import Int, largest, later, prod
 from oarlock_native._lowering.steps import Step
-from oarlock_native._steps.movement import in_units, is_movable
+from oarlock_native._steps.movement import copying, in_units, is_movable
 
 if TYPE_CHECKING:
-    from oarlock.extension.programs import Node
+    from collections.abc import Sequence
+
+    from oarlock.extension.programs import Node, Value
     from oarlock_native._codegen.builder import Launch
     from oarlock_native._lowering.steps import Lowering
 
 _INDEX_TYPES = ("int32", "int64")
 
 
-def _around(shape: tuple[Int, ...], axis: int) -> tuple[Int, Int]:
-    """The sizes before and after `axis`. Where there is nothing to copy, the positions are still checked."""
+def _around(shape: tuple[Int, ...], axis: int, count: int = 1) -> tuple[Int, Int]:
+    """The sizes before and after the indexed axes. With nothing to copy, the positions are still checked."""
     outer = prod(shape[:axis])
-    return largest(outer, 1), (outer > 0) * prod(shape[axis + 1 :])
+    return largest(outer, 1), (outer > 0) * prod(shape[axis + count :])
 
 
 class CountStep(Step):
@@ -56,34 +58,96 @@ class OneHotStep(Step):
         return [kernel.launch(tasks, labels=labels, result=result, rows=rows, classes=classes)]
 
 
+class _Positions(NamedTuple):
+    """Positions along the indexed axes, taken as one, and the launches that find them."""
+
+    dtype: str
+    arguments: dict[str, Any]
+    launches: list[Launch]
+
+
+def _positions(lowering: Lowering, node: Node, indices: Sequence[Value], chosen: Value) -> _Positions:
+    """`chosen` has the shape of the elements that `indices` pick from the node's first input."""
+    axis, wraps, shape = node.attributes["axis"], node.attributes["wraps"], node.inputs[0].spec.shape
+    lengths = lowering.shape(shape[axis : axis + len(indices)])
+    rank = len(chosen.spec.shape) - len(shape) + len(indices)
+    *outer, width = sizes = lowering.shape(chosen.spec.shape[axis : axis + rank]) or (1,)
+    found = {"count": prod(sizes), "length": prod(lengths)}
+    if len(indices) == 1:
+        found |= {"indices": indices[0], "wrap": lengths[0] if wraps else 0}
+        return _Positions(indices[0].spec.dtype.name, found, [])
+    arguments: dict[str, Any] = {f"size{at}": size for at, size in enumerate(outer)}
+    for n, (value, length) in enumerate(zip(indices, lengths, strict=True)):
+        own = lowering.shape((1,) * (len(sizes) - len(value.spec.shape)) + value.spec.shape)
+        arguments |= {f"indices{n}": value, f"length{n}": length}
+        arguments |= {f"stride{n}_{at}": 0 if own[at] == 1 else prod(own[at + 1 :]) for at in range(len(own))}
+    table = lowering.temporary(8 * prod(sizes))
+    kernel = locate(lowering.target, tuple(one.spec.dtype.name for one in indices), len(outer), bool(wraps))
+    tasks = lowering.tasks(4 * prod(sizes) * len(indices), prod(outer))
+    launch = kernel.launch(tasks, result=table, rows=prod(outer), width=width, **arguments)
+    return _Positions("int64", found | {"indices": table, "wrap": 0}, [launch])
+
+
+def _are_positions(indices: Sequence[Value]) -> bool:
+    return bool(indices) and all(value.spec.dtype.name in _INDEX_TYPES for value in indices)
+
+
 class GatherStep(Step):
-    """`gather` along one axis, as for an embedding."""
+    """`gather`, as for an embedding."""
 
     kind = "gather"
 
     @staticmethod
     def supports(node: Node) -> bool:
-        if node.op.name != "gather" or len(node.inputs) != 2:
-            return False
-        return is_movable(node.inputs[0]) and node.inputs[1].spec.dtype.name in _INDEX_TYPES
+        return node.op.name == "gather" and is_movable(node.inputs[0]) and _are_positions(node.inputs[1:])
 
     def launches(self, lowering: Lowering) -> list[Launch]:
-        (source, indices), axis = self.node.inputs, self.node.attributes["axis"]
-        shape, count = lowering.shape(source.spec.shape), prod(lowering.shape(indices.spec.shape))
-        outer, inner = _around(shape, axis)
-        width, unit = in_units(source, inner)
-        launch = gather_rows(lowering.target, indices.spec.dtype.name, unit).launch(
+        (source, *indices), (result,), axis = (
+            self.node.inputs,
+            self.node.outputs,
+            self.node.attributes["axis"],
+        )
+        positions = _positions(lowering, self.node, indices, result)
+        outer, inner = _around(lowering.shape(source.spec.shape), axis, len(indices))
+        (width, unit), count = in_units(source, inner), positions.arguments["count"]
+        launch = gather_rows(lowering.target, positions.dtype, unit).launch(
             lowering.tasks(outer * count * (width / 2 + 20), outer * count),
             source=source,
-            indices=indices,
-            result=self.node.outputs[0],
+            result=result,
             outer=outer,
-            count=count,
-            length=shape[axis],
             width=width,
-            wrap=shape[axis] if self.node.attributes["wraps"] else 0,
+            **positions.arguments,
         )
-        return [launch]
+        return [*positions.launches, launch]
+
+
+class ScatterStep(Step):
+    """`scatter` along the first axes, with an update for each position."""
+
+    kind = "scatter"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        if node.op.name != "scatter" or node.attributes["axis"] or not _are_positions(node.inputs[2:]):
+            return False
+        table, updates, *indices = (value.spec.shape for value in node.inputs)
+        fullest = max(indices, key=lambda shape: (len(shape), -shape.count(1)))
+        pairs = (pair for shape in indices for pair in zip(shape[::-1], fullest[::-1], strict=False))
+        is_covered = all(own in (1, size) for own, size in pairs)
+        return is_covered and updates == fullest + table[len(indices) :] and is_movable(node.inputs[0])
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (source, updates, *indices), (result,) = self.node.inputs, self.node.outputs
+        positions = _positions(lowering, self.node, indices, updates)
+        width, unit = in_units(source, prod(lowering.shape(source.spec.shape)[len(indices) :]))
+        rows = [(positions.arguments["length"], width)]
+        return [
+            *positions.launches,
+            copying(lowering, source, result, rows, width, unit, gathers=True),
+            put_rows(lowering.target, positions.dtype, unit).launch(
+                1, table=result, values=updates, width=width, **positions.arguments
+            ),
+        ]
 
 
 def _has_a_row_for_each_position(node: Node, axis: int) -> bool:

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from oarlock_native._lowering.steps import Lowering
 
 
+def _has_one_matrix(node: Node) -> bool:
+    """Whether all rows on the left are multiplied by the same matrix, which may have leading axes of 1."""
+    return set(node.inputs[1].spec.shape[:-2]) <= {1} and not node.attributes.get("transpose_x")
+
+
 class MatmulStep(GemmStep):
     """`linear`, packed or not, or `matmul` with a matrix on the right or of batches that do not broadcast."""
 
@@ -29,7 +34,7 @@ class MatmulStep(GemmStep):
         if node.op.name not in ("matmul", "linear"):
             return node.op.name == "oarlock.packed_linear" and takes_packed(node)
         a, b = ([size == 1 for size in value.spec.shape[:-2]] for value in node.inputs[:2])
-        return config_for(node) is not None and (a == b or not (b or node.attributes.get("transpose_x")))
+        return config_for(node) is not None and (a == b or _has_one_matrix(node))
 
     def label(self, state: Mapping[Value, Storage]) -> str:
         is_batched = not self.packed and len(self.node.inputs[1].spec.shape) > 2
@@ -54,7 +59,7 @@ class MatmulStep(GemmStep):
         else:
             shape = lowering.shape(second.spec.shape)
             b = Weight(second, (0, 1)) if self.has_constant_weight() else second
-            batch, K = len(shape) - 2, shape[-1 if transpose_b else -2]
+            batch, K = 0 if _has_one_matrix(self.node) else len(shape) - 2, shape[-1 if transpose_b else -2]
             N = shape[-2 if transpose_b else -1]
         c, epilogue = self.destination(lowering)
         M = prod(leading[batch:])

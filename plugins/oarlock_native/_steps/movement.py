@@ -132,8 +132,8 @@ def copying(
     return kernel.launch(lowering.tasks(count * length / 2, count), count=count, length=length, **arguments)
 
 
-def _first_index(start: int | None, size: int) -> int:
-    return slice(start, None).indices(size)[0]
+def _first_index(start: int | None, size: int, step: int = 1) -> int:
+    return slice(start, None, step).indices(size)[0]
 
 
 def _require_within(end: int, size: int, name: str) -> None:
@@ -167,3 +167,29 @@ class CopyStep(Step):
             index += size
         later(_require_within, index, shape[axis], node.op.name)
         return launches
+
+
+class StridedSliceStep(Step):
+    """A `slice` that skips or goes backwards, as a flip does."""
+
+    kind = "strided copy"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return node.op.name == "slice" and is_movable(node.inputs[0])
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (whole,), (part,), options = self.node.inputs, self.node.outputs, lowering.attributes(self.node)
+        shape, step = lowering.shape(whole.spec.shape), options["step"]
+        axis = options["axis"] % len(shape)
+        count, (inner, unit) = lowering.shape(part.spec.shape)[axis], in_units(whole, prod(shape[axis + 1 :]))
+        first = later(_first_index, options["start"], shape[axis], step)
+        later(_require_all_within, first, count, step, shape[axis])
+        axes = [(prod(shape[:axis]), shape[axis] * inner), (count, step * inner)]
+        return [copying(lowering, Inside(whole, first * inner * unit), part, axes, inner, unit, gathers=True)]
+
+
+def _require_all_within(first: int, count: int, step: int, size: int) -> None:
+    for index in (first, first + (count - 1) * step) if count else ():
+        if not 0 <= index < size:
+            raise IndexError(f"slice reaches index {index} of an axis of {size}")

@@ -1,4 +1,4 @@
-"""The step for a reduction that no other op is fused with."""
+"""The steps for a reduction that no other op is fused with, and for running sums."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from oarlock_native._kernels.chain import REDUCTIONS, Chain, Term
 from oarlock_native._kernels.elementwise import by_rows
-from oarlock_native._kernels.reduction import WIDEST_STRIP, reduce_columns
+from oarlock_native._kernels.reduction import WIDEST_STRIP, reduce_columns, running_sums
 from oarlock_native._lowering.formulas import Int, largest, later, prod
 from oarlock_native._lowering.steps import Step
 from oarlock_native._runtime.memory import ceil_div, round_up
@@ -42,6 +42,23 @@ class ReductionStep(Step):
         start, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
         outer, length, inner = prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
         return reducing(lowering, name, source, result, outer, length, inner)
+
+
+class RunningSumStep(Step):
+    kind = "running sum"
+
+    @staticmethod
+    def supports(node: Node) -> bool:
+        return node.op.name == "cumsum" and node.inputs[0].spec.dtype.name in ("float32", "int32", "int64")
+
+    def launches(self, lowering: Lowering) -> list[Launch]:
+        (source,), (result,) = self.node.inputs, self.node.outputs
+        shape = lowering.shape(source.spec.shape)
+        axis = self.node.attributes["axis"] % len(shape)
+        outer, inner = prod(shape[:axis]), prod(shape[axis + 1 :])
+        kernel = running_sums(lowering.target, source.spec.dtype.name, inner == 1)
+        sizes = {"outer": outer, "length": shape[axis], "inner": inner}
+        return [kernel.launch(lowering.tasks(2 * prod(shape), outer), source=source, result=result, **sizes)]
 
 
 def _strip(outer: int, inner: int, tasks: int) -> int:

@@ -72,3 +72,13 @@ def _argsort(graph: Builder, node: Node, x: str, *, axis: int, descending: bool)
 @emits("nonzero")
 def _nonzero(graph: Builder, node: Node, x: str) -> str:
     return graph.op("Transpose", graph.op("NonZero", graph.cast(x, "bool")))
+
+
+@emits("sizes")
+def _sizes(graph: Builder, node: Node, counts: str) -> list[str]:
+    shapes = (
+        graph.op("Concat", graph.op("Gather", counts, graph.sizes([at])), graph.sizes([0]), axis=0)
+        for at in range(len(node.outputs))
+    )
+    blanks = (graph.op("ConstantOfShape", graph.op("Max", shape, graph.constant(0))) for shape in shapes)
+    return [graph.cast(blank, "bool") for blank in blanks]

@@ -75,6 +75,29 @@ def convolution(
     return graph.op("Conv", x, weight, *bias, strides=stride, dilations=dilation, pads=pads, group=groups)
 
 
+@emits("conv2d_transpose")
+def _transposed_convolution(
+    graph: Builder,
+    node: Node,
+    x: str,
+    weight: str,
+    *,
+    stride: Any,
+    dilation: Shape,
+    padding: Any,
+    groups: int,
+) -> str:
+    options = {"strides": stride, "dilations": dilation, "group": groups}
+    top, bottom, left, right = padding
+    if all(isinstance(count, int) for count in padding):
+        added = [max(-bottom, 0), max(-right, 0)]
+        if min(top, left) >= 0 and added[0] < stride[0] and added[1] < stride[1]:
+            pads = [top, left, max(bottom, 0), max(right, 0)]
+            return graph.op("ConvTranspose", x, weight, pads=pads, output_padding=added, **options)
+    whole = graph.op("ConvTranspose", x, weight, **options)
+    return _padded(graph, node, whole, tuple(-count for count in padding), 0)
+
+
 @emits("max_pool2d")
 def _max_pool(
     graph: Builder, node: Node, x: str, *, window: Any, stride: Shape, dilation: Shape, padding: Shape

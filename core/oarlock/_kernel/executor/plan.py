@@ -230,7 +230,7 @@ class Plan:
             found = {symbol: int(arrays[value].shape[axis]) for symbol, value, axis in binding.dynamic_dims}
             key = (*key, *found.values())
             binding = self._bindings.get(key) or self._bind(
-                key, Sizes(binding.sizes | found), binding.sources, binding.next_step
+                key, Sizes(binding.sizes, **found), binding.sources, binding.next_step
             )
 
     def lines(self, scope: Scope) -> list[PlanLine]:

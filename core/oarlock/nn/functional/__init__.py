@@ -38,7 +38,8 @@ from oarlock.nn.functional._basic import (
     pad,
     sequence_mask,
 )
-from oarlock.nn.functional._convolution import conv1d, conv2d
+from oarlock.nn.functional._convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose
+from oarlock.nn.functional._interpolation import interpolate, upsample
 from oarlock.nn.functional._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -86,7 +87,9 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "celu",
     "conv1d",
+    "conv1d_transpose",
     "conv2d",
+    "conv2d_transpose",
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
@@ -101,6 +104,7 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "label_smooth",
@@ -140,4 +144,5 @@ __all__ = [
     "tanhshrink",
     "thresholded_relu",
     "triplet_margin_loss",
+    "upsample",
 ]

@@ -4,7 +4,7 @@ from oarlock.extension.training import Layer, traceable
 from oarlock.nn import functional, initializer, utils
 from oarlock.nn._clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.nn._containers import LayerDict, LayerList, ParameterList, Sequential
-from oarlock.nn._convolution import Conv1D, Conv2D
+from oarlock.nn._convolution import Conv1D, Conv1DTranspose, Conv2D, Conv2DTranspose
 from oarlock.nn._layers import Dropout, Dropout2D, Embedding, Flatten, Identity, Linear, PReLU
 from oarlock.nn._normalisation import BatchNorm, BatchNorm1D, BatchNorm2D, BatchNorm3D, GroupNorm, LayerNorm
 from oarlock.nn._stateless import (
@@ -54,6 +54,9 @@ from oarlock.nn._stateless import (
     Tanhshrink,
     ThresholdedReLU,
     TripletMarginLoss,
+    Upsample,
+    UpsamplingBilinear2D,
+    UpsamplingNearest2D,
 )
 from oarlock.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
 
@@ -81,7 +84,9 @@ __all__ = [
     "ClipGradByNorm",
     "ClipGradByValue",
     "Conv1D",
+    "Conv1DTranspose",
     "Conv2D",
+    "Conv2DTranspose",
     "CosineEmbeddingLoss",
     "CosineSimilarity",
     "CrossEntropyLoss",
@@ -132,6 +137,9 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "TripletMarginLoss",
+    "Upsample",
+    "UpsamplingBilinear2D",
+    "UpsamplingNearest2D",
     "functional",
     "initializer",
     "utils",

@@ -1,6 +1,6 @@
 """oarlock's ops in terms of ONNX's. Each module registers one family."""
 
-from oarlock_onnx._emitters import elementwise, indexing, movement, neural, quantization
+from oarlock_onnx._emitters import elementwise, indexing, movement, neural, quantization, resizing
 from oarlock_onnx._emitters.builder import Builder
 from oarlock_onnx._emitters.registry import emit_nodes, unknown_ops
 
@@ -12,5 +12,6 @@ __all__ = [
     "movement",
     "neural",
     "quantization",
+    "resizing",
     "unknown_ops",
 ]

@@ -28,6 +28,14 @@ def _layer_norm(x, weight, bias):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
 
 
+def _spread(x, weight):
+    """A transposed convolution along the last axis, with a stride of 2."""
+    result = np.zeros((len(x), weight.shape[1], 2 * x.shape[2] + 1))
+    for tap in range(3):
+        result[:, :, tap : tap + 2 * x.shape[2] : 2] += weight[:, :, tap].T @ x
+    return result
+
+
 def _same(function, *shapes):
     return function, function, shapes
 
@@ -82,6 +90,12 @@ CASES = {
         lambda w, b: F.linear(o.to_tensor(direction((3, 4)), w.dtype), w, b),
         lambda w, b: direction((3, 4)) @ w + b,
         [(4, 5), (5,)],
+    ),
+    "conv1d_transpose": (lambda x, w: F.conv1d_transpose(x, w, stride=2), _spread, [(2, 3, 4), (3, 2, 3)]),
+    "interpolate": (
+        lambda x: F.interpolate(x, [5], mode="linear", align_corners=True),
+        lambda x: x @ np.array([[1, 0.5, 0, 0, 0], [0, 0.5, 1, 0.5, 0], [0, 0, 0, 0.5, 1]]),
+        [(2, 2, 3)],
     ),
     "gelu": (F.gelu, lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2, [(3, 4)]),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, [4], w, b), _layer_norm, [(2, 3, 4), (4,), (4,)]),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock.extension.devices import fuse_elementwise, merge_runs
+from oarlock_native._steps.assembling import AssembleStep
 from oarlock_native._steps.attention import AttentionStep
 from oarlock_native._steps.convolution import ConvolutionStep
 from oarlock_native._steps.convolution_gradients import InputGradientStep, WeightGradientStep
@@ -52,6 +53,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     ResizeStep,
     PoolingStep,
     CopyStep,
+    AssembleStep,
     StridedSliceStep,
     GatherStep,
     ScatterStep,

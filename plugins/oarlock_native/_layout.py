@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import attrs
 
 from oarlock.extension.ops import Spec, find_op
+from oarlock_native._steps.assembling import with_joins_in_place
 from oarlock_native._steps.reductions import ReductionStep, are_neighbours
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def with_channels_last(nodes: Sequence[Node], segment: Segment) -> Sequence[Node
         for value in node.outputs:
             if value in outputs:
                 rewriter.restore(value)
-    return rewriter.nodes
+    return with_joins_in_place(rewriter.nodes, segment.outputs)
 
 
 def in_own_layout(node: Node, kernel: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> Any:

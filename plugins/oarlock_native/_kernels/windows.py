@@ -32,6 +32,23 @@ def pad_images(f: KernelBuilder) -> None:
 
 
 @kernel
+def place_images(f: KernelBuilder, is_blank: bool) -> None:
+    """`source`, or zeros, into larger images, where its images, lines and pixels have these strides."""
+    (images, height, width, channels), strides = (
+        f.sizes("images height width channels"),
+        f.sizes("stride0 stride1 stride2"),
+    )
+    with f.loop(*f.task_range(images * height)) as line:
+        start = f.buffer("result") + (line // height * strides[0] + line % height * strides[1])
+        with f.loop(0, width) as x:
+            pixel, source = start + x * strides[2], f.buffer("source") + (line * width + x) * channels
+            for column, count in f.vectors(0, channels, f.lanes):
+                (pixel + column).store(
+                    f.vector(0) if is_blank else (source + column).load(f.lanes, count), count
+                )
+
+
+@kernel
 def require_finite(f: KernelBuilder) -> None:
     """Declines NaN and infinity among the `count` elements of `source`."""
     unusual = f.variable(f.vector(0))

@@ -28,6 +28,17 @@ def _taps(f: KernelBuilder, image: Expr, down: Expr, across: Expr) -> Iterator[t
             yield line_inside & (x >= 0) & (x < width), (line + x) * channels
 
 
+def _channel_runs(f: KernelBuilder, channels: Expr) -> Iterator[tuple[Expr, int, Expr | None]]:
+    """Loops over wide vectors and then narrower ones, since a mask over several registers is slow."""
+    start = f.number(0)
+    for width in (4 * f.lanes, 2 * f.lanes):
+        with f.loop(start, stop := channels & -width, width) as channel:
+            yield channel, width, None
+        start = stop
+    for channel, count in f.vectors(start, channels, f.lanes):
+        yield channel, f.lanes, count
+
+
 @kernel
 def max_pool(f: KernelBuilder) -> None:
     source, result = f.buffer("source"), f.buffer("result")
@@ -35,7 +46,7 @@ def max_pool(f: KernelBuilder) -> None:
     with f.loop(*f.task_range(images * down)) as line:
         image, y = line // down, line % down
         with f.loop(0, across) as x:
-            for channel, count in f.vectors(0, channels, width := 4 * f.lanes):
+            for channel, width, count in _channel_runs(f, channels):
                 largest = f.variable(constant(f.code, F32, -math.inf, width))
                 with _taps(f, image, y, x) as (inside, pixel), f.when(inside):
                     largest.set(maximum(largest.get(), (source + (pixel + channel)).load(width, count)))

@@ -1,4 +1,4 @@
-"""Models that resize or upsample, beside onnxruntime on the same ONNX files: DINOv2, U-Nets and piper's voices.
+"""Models that resize or upsample, beside onnxruntime on the same files: DINOv2, U-Nets and piper's voices.
 
 python benchmarks/onnx_resampling.py [dinov2] [unet] [piper] [--work build/bench] [--rounds 3]
 """

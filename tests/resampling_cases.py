@@ -1,4 +1,4 @@
-"""Interpolations and transposed convolutions that read the same in oarlock and in Paddle, as in `api_cases`."""
+"""Interpolations and transposed convolutions that read the same in oarlock and in Paddle."""
 
 from api_cases import calling
 

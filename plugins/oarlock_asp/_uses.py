@@ -30,8 +30,8 @@ class Use:
     """One operand of `node` shows a variable.
 
     Whatever the op, the weight is *arranged* as `[groups, outputs, channels, window]`. A product has a window
-    of 1, and a group for each matrix of a stack. A transposed convolution is the product that gives each pixel
-    its patch, so it has an output for each place in the patch and each channel.
+    of 1, and a group for each matrix of a stack. A transposed convolution is the product that gives each
+    pixel its patch, so it has an output for each place in the patch and each channel.
     """
 
     node: Node

@@ -144,8 +144,8 @@ class _Rewriter:
             self._emit(node, [value], self._new(node, order), axes=axes)
         elif name == "reshape" and twins and node.inputs[0].spec.shape == node.outputs[0].spec.shape:
             self._keep(node.outputs[0], *twins[0])
-        elif name == "reshape" and twins and (order := _past_unit_axes(node, twins[0].order)):
-            self._reshape(node, twins[0].value, order)
+        elif name == "reshape" and twins and (kept := _past_unit_axes(node, twins[0].order)):
+            self._reshape(node, twins[0].value, kept)
         elif not (twins and ReductionStep.supports(node) and self._reduce(node, twins[0])):
             for value in node.inputs:
                 self.restore(value)

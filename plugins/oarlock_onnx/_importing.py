@@ -108,7 +108,7 @@ class Graph(nn.Layer):
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value, self._path)
-        if attribute.name in ("to", "softmax_precision", "stash_type"):
+        if attribute.name in ("to", "dtype", "softmax_precision", "stash_type"):
             return dtype_of(value)
         return value.decode() if isinstance(value, bytes) else value
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from oarlock._kernel.base.choices import require_choice
@@ -117,13 +118,13 @@ RESIZE_GRAD = built_in(
 
 
 def resize(x: Tensor, axes: Sequence[ResizedAxis], method: Resampling, outside: float = 0.0) -> Tensor:
-    """`x` with new sizes. A scale or a crop may be a tensor, and what a crop finds beyond `x` is `outside`."""
-    listed = tuple(tuple(one) for one in sorted(axes, key=lambda one: one.axis))
+    """`x` with new sizes. A scale or a crop may be a tensor. What a crop finds beyond `x` is `outside`."""
+    listed = tuple(attrs.astuple(one, recurse=False) for one in sorted(axes, key=lambda one: one.axis))
     if any(isinstance(number, Tensor) for one in axes for number in (*one.scale, *one.crop)):
-        _infer(x.spec, axes=listed, **method._asdict())
-        result = _parts(x, axes=listed, **method._asdict())
+        _infer(x.spec, axes=listed, **attrs.asdict(method))
+        result = _parts(x, axes=listed, **attrs.asdict(method))
     else:
-        result = RESIZE(x, axes=listed, **method._asdict())
+        result = RESIZE(x, axes=listed, **attrs.asdict(method))
     for one in axes if method.coordinates == "tf_crop_and_resize" else ():
         length = x.spec.shape[one.axis]
         positions = source_positions(_OPS, length, one, method.coordinates, "float32")

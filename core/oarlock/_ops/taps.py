@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from oarlock._kernel.base.dims import Dim, Size, larger
 
@@ -23,7 +25,8 @@ COORDINATES = (
 )
 
 
-class Resampling(NamedTuple):
+@attrs.frozen
+class Resampling:
     """How a resize finds its values.
 
     Attributes:
@@ -45,7 +48,8 @@ class Resampling(NamedTuple):
         return self.mode not in _RADII
 
 
-class ResizedAxis(NamedTuple):
+@attrs.frozen
+class ResizedAxis:
     """An axis that gets `size` elements.
 
     Attributes:
@@ -85,7 +89,8 @@ def source_positions(xp: Any, length: Size, axis: ResizedAxis, coordinates: str,
         case "pytorch_half_pixel":
             return xp.where(new > 1, (index + 0.5) / scale - 0.5, 0)
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (scale * old)) + (index + 0.5) / scale - 0.5
+            offset = (old / 2 * (1 - new / (scale * old))).astype("float64")
+            return (offset + (index.astype("float64") + 0.5) / scale.astype("float64") - 0.5).astype(dtype)
     return (index + 0.5) / scale - 0.5
 
 

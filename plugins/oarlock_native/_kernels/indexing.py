@@ -123,7 +123,7 @@ def put_rows(f: KernelBuilder, dtype: str, itemsize: int) -> None:
         _checked_position(f, indices + at)
     with f.loop(0, count) as at:
         _fetch_ahead(table, indices, at, count, width)
-        _copy_row(f, values + at * width, table + (indices + at).load().convert(I64) * width, width)
+        _copy_row(f, values + at * width, table + _checked_position(f, indices + at) * width, width)
 
 
 @kernel

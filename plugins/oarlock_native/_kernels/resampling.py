@@ -28,7 +28,7 @@ def _pieces(f: KernelBuilder, width: Expr, is_single: bool) -> Iterator[tuple[Ex
 
 @kernel
 def blend_rows(f: KernelBuilder, unrolled: int, is_single: bool) -> None:
-    """`[outer, size, width]` from `[outer, length, width]`, by `places` and `weights`, which are `[size, taps]`.
+    """`[outer, size, width]` from `[outer, length, width]`, by `places` and `weights` of `[size, taps]`.
 
     `unrolled` is the number of taps, or 0 to loop over them and skip the negative places. `is_single` says
     that the width is 1.

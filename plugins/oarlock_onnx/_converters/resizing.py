@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import attrs
 import numpy as np
 
 import oarlock
@@ -101,7 +102,7 @@ def _resize(
     if coordinate_transformation_mode == "tf_crop_and_resize":
         if len(bounds := _listed(roi)) != 2 * len(axes):
             raise ValueError(f"tf_crop_and_resize needs a roi of {2 * len(axes)} numbers")
-        resized = [one._replace(crop=tuple(bounds[at :: len(axes)])) for at, one in enumerate(resized)]
+        resized = [attrs.evolve(one, crop=tuple(bounds[at :: len(axes)])) for at, one in enumerate(resized)]
     if not (resized := [one for one in resized if not _is_idle(x, one)]):
         return x
     method = Resampling(
@@ -113,7 +114,7 @@ def _resize(
     )
     if by_direction and method.is_nearest:
         for one in resized:
-            x = resize(x, [one], method._replace(mode="ceil" if _shrinks(one) else "floor"))
+            x = resize(x, [one], attrs.evolve(method, mode="ceil" if _shrinks(one) else "floor"))
         return x
     if method.is_nearest or x.is_floating_point():
         return resize(x, resized, method, extrapolation_value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from oarlock.extension.ops import Resampling, ResizedAxis, Size, resize_tables
@@ -37,10 +38,10 @@ def _is_also_asymmetric(axis: ResizedAxis, length: Size, method: Resampling) -> 
     if not (isinstance(length, int) and isinstance(axis.size, int)):
         if not isinstance(axis.scale[0], float):
             return False
-        length, axis = _LONG, axis._replace(size=int(_LONG * axis.scale[0]))
+        length, axis = _LONG, attrs.evolve(axis, size=int(_LONG * axis.scale[0]))
     ours, theirs = (
-        resize_tables((length,), [axis], one)[0][0]
-        for one in (method, method._replace(coordinates="asymmetric"))
+        resize_tables((length,), [attrs.astuple(axis)], one)[0][0]
+        for one in (method, attrs.evolve(method, coordinates="asymmetric"))
     )
     return np.array_equal(ours, theirs)
 

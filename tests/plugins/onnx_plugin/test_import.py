@@ -102,9 +102,9 @@ def test_every_unsupported_op_is_in_one_error(path):
     assert listed == ["Det (2 times)", "other.Relu", "Relu with the attribute leak", "Acosh"]
 
 
-def test_shapes_that_depend_on_the_data_are_refused_by_name(path):
-    with pytest.raises(UnsupportedModelError, match="Reshape with its input 'shape' depending on the data"):
-        load(write_graph(path, "g (float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"))
+def test_axes_that_depend_on_the_data_are_refused_by_name(path):
+    with pytest.raises(UnsupportedModelError, match="Unsqueeze with its input 'axes' depending on the data"):
+        load(write_graph(path, "g (float[4] x, int64[2] s) => (float[] y) { y = Unsqueeze(x, s) }"))
 
 
 def test_an_older_opset_is_converted_and_a_newer_one_refused(path):

@@ -245,7 +245,7 @@ class Sizes(dict[str, Any]):
 
     def __init__(self, symbols: Any = (), /, **named: Any) -> None:
         super().__init__(symbols, **named)
-        self.cache: MutableMapping[Expression, Any] = dict(getattr(symbols, "cache", ()))
+        self.cache: MutableMapping[Expression, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sizes, (dict(self),)  # a copy must not share the cache

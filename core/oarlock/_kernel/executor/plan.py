@@ -51,7 +51,7 @@ class _Step(NamedTuple):
 class _Binding(NamedTuple):
     """What follows from one set of feed shapes, up to the next op whose size depends on the data."""
 
-    sizes: dict[str, int]
+    sizes: Sizes
     sources: dict[str, str]
     constants: dict[Value, Array]
     runners: list[tuple[SegmentRunner, tuple[Value, ...], tuple[Value, ...], list[Value], CompiledSegment]]
@@ -136,9 +136,7 @@ class Plan:
             steps.append(_Step(segment, compiled, constants, dims, finished))
         return steps
 
-    def _bind(
-        self, key: tuple[Any, ...], sizes: dict[str, int], sources: dict[str, str], step: int
-    ) -> _Binding:
+    def _bind(self, key: tuple[Any, ...], sizes: Sizes, sources: dict[str, str], step: int) -> _Binding:
         check_requirements(self._checked_nodes, sizes, sources)
         constants = self._constants.evaluate(sizes)
         runners = []
@@ -228,10 +226,9 @@ class Plan:
             if not binding.dynamic_dims:
                 return binding
             found = {symbol: int(arrays[value].shape[axis]) for symbol, value, axis in binding.dynamic_dims}
-            key = (*key, *found.values())
-            binding = self._bindings.get(key) or self._bind(
-                key, Sizes(binding.sizes, **found), binding.sources, binding.next_step
-            )
+            key, sizes = (*key, *found.values()), Sizes(binding.sizes | found)
+            sizes.cache.update(binding.sizes.cache)
+            binding = self._bindings.get(key) or self._bind(key, sizes, binding.sources, binding.next_step)
 
     def lines(self, scope: Scope) -> list[PlanLine]:
         """The steps and their kernels, as chosen for the weights now in `scope`."""

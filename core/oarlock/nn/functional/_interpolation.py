@@ -31,7 +31,7 @@ _RANKS = {
 
 
 def _for_each_axis(argument: str, given: Any, rank: int) -> list[Any]:
-    listed = list(given) if isinstance(given, Sequence) or getattr(given, "ndim", 0) else [given] * rank
+    listed = list(given) if isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0 else [given] * rank
     if len(listed) != rank:
         raise ValueError(
             f"{argument} must be one number or {rank}, for the spatial axes, but it is {given!r}"

@@ -66,6 +66,19 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def attending(q, k, mask):
         return [F.scaled_dot_product_attention(q, k, k, mask)]
 
+    def enlarging(images):
+        images.stop_gradient = False
+        grown = F.interpolate(transposed(images), [9, 23], mode="bicubic")
+        joined = oarlock.concat([grown, F.interpolate(images, [9, 23])], 1)
+        narrow = F.interpolate(images, [2, 3], mode="bilinear", antialias=True)
+        return [narrow, after_join(joined), *oarlock.grad(grown.square().sum(), [images])]
+
+    def picking(x, ids):
+        scattered = find_op("scatter")(x, x[ids, ids] * 2, ids, ids - 7, axis=0, wraps=True)
+        return [scattered, x[::-1, 1::3], x.cumsum(0), x.cumsum(1)]
+
+    transposed, after_join = nn.Conv2DTranspose(4, 21, (3, 2), 2, 1), nn.Conv2D(25, 2, 3, padding=1)
+
     def in_16_bits(x):
         return [(x.astype("bfloat16") * 3).astype("float32")]
 
@@ -94,6 +107,7 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
         (in_16_bits, normal(37)),
     ]
     cases += [(in_int8, normal(2, 22, 5, 70)), (convolving, normal(3, 3, 11, 38))]
+    cases += [(enlarging, normal(2, 4, 3, 7)), (picking, normal(5, 7), np.array([4, 0, 2]))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]
     cases += [(updating, normal(rows, 13), np.arange(rows) * 6 % 37) for rows in row_counts]
     cases += [(with_zero_points, np.resize(small, (2, 3, 21, 21)).view("uint8"))]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import Size, sizes_from
+from oarlock.extension.ops import Size, find_op, sizes_from
 from oarlock.extension.programs import is_symbolic
 from oarlock_onnx._errors import UnsupportedModelError
 from oarlock_onnx._sizes import Sizes, items_of
@@ -50,7 +50,7 @@ class DataSizes:
         for size in oarlock.where(wanted == -1, 1, wanted).unbind():
             others = others * size
         rest = oarlock.full([], math.prod(x.spec.shape), "int64") // oarlock.maximum(others, 1)
-        found = sizes_from(oarlock.where(wanted == -1, rest, wanted))
+        found = sizes_from(_checked(oarlock.where(wanted == -1, rest, wanted)))
         return [new if size is None or size == -1 else size for size, new in zip(known, found, strict=True)]
 
     def _known(self, value: Tensor | Sizes) -> list[Size | None]:
@@ -64,10 +64,16 @@ class DataSizes:
         if (value, is_signed) not in self._found:
             count = _count(value)
             numbers = value.astype("int64").reshape([count]).clip(-_FARTHEST, _FARTHEST)
-            sizes = sizes_from(oarlock.concat([numbers, -numbers]) if is_signed else numbers)
+            sizes = sizes_from(oarlock.concat([numbers, -numbers]) if is_signed else _checked(numbers))
             below = sizes[count:] or [0] * count
             self._found[value, is_signed] = [sizes[index] - below[index] for index in range(count)]
         return self._found[value, is_signed]
+
+
+def _checked(counts: Tensor) -> Tensor:
+    """The only row of a table, which a negative count puts out of reach."""
+    row, problem = (counts < 0).any().astype("int64"), "the model computes a negative size from these inputs"
+    return find_op("gather")(counts.unsqueeze(0), row, axis=0, wraps=False, problem=problem)
 
 
 def _count(value: Tensor) -> int:

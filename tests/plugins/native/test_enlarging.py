@@ -94,3 +94,19 @@ def test_a_stack_times_one_matrix_is_one_product():
     plan, feed = prepare(lambda x, y: [x @ y], x, y)
     assert kernels(plan) == ["native stacked product"]
     assert_close(plan(feed)[0], x @ y)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_loaded_model_gets_its_1d_weights_back_from_their_packed_form(is_pruned, dtype, tmp_path):
+    model = nn.Sequential(
+        nn.Conv1D(4, 8, 3, bias_attr=False), nn.Conv1DTranspose(8, 5, 4, 2, bias_attr=False)
+    )
+    if is_pruned:
+        asp.prune_model(model)
+    model.to(dtype=dtype)
+    oarlock.jit.save(model, tmp_path / "model", [oarlock.static.InputSpec([None, 4, None], dtype)])
+    loaded, x = oarlock.jit.load(tmp_path / "model"), normal(2, 4, 9).astype(dtype)
+    assert_close(loaded(x), model(oarlock.to_tensor(x)), 1e-5 if dtype == "float32" else 2e-3)
+    for name, weight in loaded.state_dict().items():
+        np.testing.assert_array_equal(weight.numpy(), model.state_dict()[name].numpy())

@@ -57,6 +57,8 @@ def test_a_shape_that_does_not_fit_is_an_error(path):
     model = load(write_graph(path, "g (float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"))
     with pytest.raises(ValueError, match="the data makes"):
         model(normal(4), np.array([3, 2]))
+    with pytest.raises(ValueError, match="a negative size"):
+        model(normal(4), np.array([-2, -2]))
 
 
 def test_what_one_mask_selects_has_one_size(path):

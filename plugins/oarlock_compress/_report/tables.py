@@ -161,7 +161,7 @@ def _on_sparsity(outcome: Outcome, pruned: list[WeightRow]) -> list[str]:
     if slow := sum("sparse" not in (row.kernel or "") for row in pruned):
         lines.append(
             f"{slow} pruned weights run dense. A sparse kernel needs the `native` extra, float32, at most "
-            "half kept, and a weight that is read as it is stored: by a product from the right, or by a 2-D "
+            "half kept, and a weight that is read as it is stored: by a product from the right, or by a "
             "convolution with one group and whole groups of channels."
         )
     return lines

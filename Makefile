@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx-quantized bench-clicks
+.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx-quantized bench-onnx-resampling bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -70,6 +70,9 @@ bench-pipelines: $(VENV)/has-pretrained
 
 bench-onnx-quantized: $(VENV)/has-pretrained
 	$(BIN)/python benchmarks/onnx_quantized.py
+
+bench-onnx-resampling: $(VENV)/has-pretrained
+	$(BIN)/python benchmarks/onnx_resampling.py
 
 bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi
 	$(BIN)/python benchmarks/click_models.py speed

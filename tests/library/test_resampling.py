@@ -36,6 +36,7 @@ def with_gradients(function, tensors):
     return [result, *oarlock.grad((result * result).sum(), tensors)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_plan_over_free_sizes_agrees_with_eager_mode(name):
     function, shapes = CASES[name]

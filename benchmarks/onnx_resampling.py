@@ -37,7 +37,7 @@ VOICES = {
     "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx": (15, 60, 200),
     "en/en_GB/cori/high/en_GB-cori-high.onnx": (30,),
 }
-_UTTERANCES_IN_A_TURN = 3
+_WARM_UPS, _UTTERANCES_IN_A_TURN = 8, 3
 
 
 def _runner(path: Path, in_peer: bool) -> Callable[[dict[str, np.ndarray]], Any]:
@@ -56,7 +56,9 @@ class _Speech(SelfTimed):
     """Utterances of `phonemes` and more, each of a length that is new to the model, and without noise."""
 
     def __init__(self, path: Path, in_peer: bool, phonemes: int) -> None:
-        self._run, self._lengths = _runner(path, in_peer), itertools.count(phonemes)
+        self._run, self._lengths = _runner(path, in_peer), itertools.count(phonemes - _WARM_UPS)
+        for _ in range(_WARM_UPS):  # a machine compiles each size of tile once, and keeps it on disk
+            self()
 
     def __call__(self) -> Any:
         length = next(self._lengths)

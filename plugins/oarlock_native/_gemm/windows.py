@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
 
     from oarlock.extension.programs import Node, Value
     from oarlock_native._codegen.builder import Launch
+    from oarlock_native._gemm.config import GemmConfig
     from oarlock_native._gemm.operands import Gemm
     from oarlock_native._lowering.steps import Lowering
+
+_NARROW_TILE_ROWS = 8
 
 
 class Range(NamedTuple):
@@ -51,6 +55,17 @@ def is_supported(node: Node) -> bool:
     return (
         is_fixed and config_for(node) is not None and (node.attributes["groups"] == 1 or is_depthwise(node))
     )
+
+
+@functools.cache
+def for_few_channels(config: GemmConfig) -> GemmConfig:
+    """For results of one vector a pixel. Their tile is taller, to have as many sums under way."""
+    dense = attrs.evolve(
+        config.dense,
+        tile=lambda form, M, panels: (_NARROW_TILE_ROWS, 1),
+        gemm=lambda *options: config.dense.gemm(*options, 1),
+    )
+    return attrs.evolve(config, dense=dense)
 
 
 def window_gemm(lowering: Lowering, node: Node, gemm: Gemm) -> Launch:

@@ -29,11 +29,14 @@ class _ARows(NamedTuple):
 
 
 @kernel
-def dense_gemm(f: KernelBuilder, mr: int, tile_panels: int, form: AForm, ending: Ending) -> None:
+def dense_gemm(
+    f: KernelBuilder, mr: int, tile_panels: int, form: AForm, ending: Ending, vectors: int = PANEL_VECTORS
+) -> None:
     """C = AB + bias, for each item of a batch.
 
     A unit of work is a rectangle of `task_rows` by `task_panels`, summed over `kc` of K at a time and then
-    given to `epilogue`. B is in `b_panels` already, or else `pack_b` packs each block of it.
+    given to `epilogue`. B is in `b_panels` already, or else `pack_b` packs each block of it. If N fits
+    into fewer `vectors` than a panel has, the others are left out.
     """
     require_bounds(f, ending)
     M, K, N, task_rows, task_panels, kc, padded_K = f.sizes("M K N task_rows task_panels kc padded_K")
@@ -64,7 +67,7 @@ def dense_gemm(f: KernelBuilder, mr: int, tile_panels: int, form: AForm, ending:
                 a_rows = _a_rows(f, form, a, tile_row, k0, k_count, turn.get())
                 with f.loop(0, own_panels, tile_panels) as panel:
                     chosen = [(panel + n).min(own_panels - 1) for n in range(tile_panels)]
-                    parts = [(one, vector * f.lanes) for one in chosen for vector in range(PANEL_VECTORS)]
+                    parts = [(one, vector * f.lanes) for one in chosen for vector in range(vectors)]
                     ahead = (coming + (panel + turn.get() % tile_panels).min(own_panels - 1) * panel_step).of(
                         I8
                     )
@@ -81,7 +84,7 @@ def dense_gemm(f: KernelBuilder, mr: int, tile_panels: int, form: AForm, ending:
                         [(item * M + one) * N for one in tile_row],
                         [first + one * width + offset for one, offset in parts],
                         (k0, k_count),
-                        ahead if mr > 3 else None,
+                        ahead if mr > 3 and vectors > 1 else None,
                         ending,
                     )
                 turn.set(turn.get() + 1)

@@ -10,6 +10,7 @@ import numpy as np
 from oarlock.extension.sparsity import find_pattern
 from oarlock_native._gemm.operands import FusedEnding, Gemm
 from oarlock_native._gemm.windows import (
+    for_few_channels,
     forward_windows,
     is_depthwise,
     is_supported,
@@ -84,8 +85,10 @@ class ConvolutionStep(GemmStep):
             return [*launches, self._depthwise(lowering, b, c, ending, epilogue)]
 
         *positions, _ = lowering.shape(self.result.spec.shape)
+        is_narrow = isinstance(shape[0], int) and shape[0] <= lowering.target.lanes
+        config = for_few_channels(self.config) if is_narrow else self.config
         gemm = functools.partial(
-            Gemm, config=self.config, b=b, c=c, N=shape[0], bias=ending.bias, ending=ending, epilogue=epilogue
+            Gemm, config=config, b=b, c=c, N=shape[0], bias=ending.bias, ending=ending, epilogue=epilogue
         )
         if (*shape[2:], *options["stride"], *options["padding"]) == (1, 1, 1, 1, 0, 0, 0, 0):
             return launches + self.multiply(

@@ -52,7 +52,9 @@ def _uses_any(op_names: Container[str], nodes: Iterable[Node], scratch: Program)
         or (
             node.op.decomposition is not None
             and not passes.is_constant(node)
-            and _uses_any(op_names, passes._parts_of(node, scratch), scratch)
+            and (
+                "unrolled" in node.op.traits or _uses_any(op_names, passes._parts_of(node, scratch), scratch)
+            )
         )
         for node in nodes
     )

@@ -119,7 +119,7 @@ def _expanded(node: Node, scratch: Program, device: Device) -> list[Node]:
     has_kernel = node.op.name in device.kernels
     is_replaced = node.op.name in device.added and node.op.name in BUILT_IN
     settled = has_kernel and (device.compiler is None or is_constant(node) or is_replaced)
-    if node.op.decomposition is None or settled or is_compiled(node, device):
+    if node.op.decomposition is None or settled or "unrolled" in node.op.traits or is_compiled(node, device):
         return [node]
     parts = expand_composites(_parts_of(node, scratch), scratch, device)
     parts_compile = all(is_compiled(part, device) or is_constant(part) for part in parts)

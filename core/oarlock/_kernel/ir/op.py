@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.tensor import Tensor
 
-_TRAITS = frozenset({"elementwise", "view", "random", "data_sized", "inlined", "callback"})
+_TRAITS = frozenset({"elementwise", "view", "random", "data_sized", "inlined", "unrolled", "callback"})
 # The kernel's ops that no file or plugin can ask for by name. Each is known by its first definition.
 _INTERNAL = ("assign", "assign_rows", "by_mode", "first_mentions", "gradient_hooks", "reduce_and_final_hooks")
 _internal_rules: dict[str, object] = {}
@@ -42,7 +42,8 @@ class Op:
         traits: `elementwise` (each result element depends on the same element of the broadcast inputs),
             `view` (the result may share an input's memory), `random` (the kernel also gets `seed=`),
             `data_sized` (`infer` gives `None` for sizes that are read off the resulting array's `.shape`),
-            `inlined` (one op only in eager mode; Programs and `converting_inputs` see its decomposition) and
+            `inlined` (one op only in eager mode; Programs and `converting_inputs` see its decomposition),
+            `unrolled` (its decomposition loops over a size, so a plan expands it only as it runs) and
             `callback` (oarlock's own: a place in a recorded backward pass where Python hooks fire).
         decomposition: The same computation in simpler ops, for backends without a kernel. Without a
             gradient rule, the op is differentiated through it.

@@ -9,6 +9,7 @@ from oarlock.extension.devices import InterpretedSegment, PlanLine
 from oarlock_native._attention import is_fusable
 from oarlock_native._codegen.executable import ExecutableMemoryError, warn_once, why_forbidden
 from oarlock_native._costs import is_worth_planning
+from oarlock_native._folding import with_folded_weights
 from oarlock_native._frame import Frame
 from oarlock_native._grouping import step_kind
 from oarlock_native._lowered import Lowered
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from oarlock.extension.devices import Segment, Storage
     from oarlock.extension.programs import Node, Value
+    from oarlock_hookspecs import CompiledSegment
 
 
 class NativeCompiler:
@@ -32,10 +34,10 @@ class NativeCompiler:
     def supports(self, node: Node) -> bool:
         return step_kind(in_float32(node)) is not None or is_fusable(node)
 
-    def compile(self, segment: Segment) -> NativeSegment | InterpretedSegment:
+    def compile(self, segment: Segment) -> CompiledSegment:
         if any(has_edited_weight(node, segment.mutable) for node in segment.nodes):
             return InterpretedSegment(segment)
-        return NativeSegment(segment)
+        return with_folded_weights(segment, NativeSegment)
 
 
 class NativeSegment:

@@ -107,9 +107,9 @@ class Frame:
         known = {value: self._array(value, arrays, memory) for value in step.group.inputs}
         for node in step.group.nodes:
             wide, operands = for_the_backend(node, [known[value] for value in node.inputs])
-            known[node.outputs[0]] = in_own_layout(
-                node, schedule.segment.backend_kernel(wide, self._sizes), operands
-            )
+            kernel = schedule.segment.backend_kernel(wide, self._sizes)
+            results = kernel(*operands) if node.outputs[1:] else [in_own_layout(node, kernel, operands)]
+            known.update(zip(node.outputs, results, strict=True))
         for value in step.group.outputs:
             self._array(value, arrays, memory)[...] = known[value]
         return ends[index]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock import hookimpl
 from oarlock_native._codegen.executable import warn_once, why_forbidden
+from oarlock_native._folding import with_moves_at_their_readers
 from oarlock_native._missing import MissingCompiler
 from oarlock_native._window_pass import with_windows_as_convolutions
 
@@ -40,7 +41,10 @@ def oarlock_unavailable() -> str | None:
 
 @hookimpl
 def oarlock_program_pass(program: Program, backend: Backend) -> Program | None:
-    return with_windows_as_convolutions(program) if backend.name == "numpy" else None
+    if backend.name != "numpy":
+        return None
+    result = with_windows_as_convolutions(program)
+    return with_moves_at_their_readers(result or program) or result
 
 
 @hookimpl(trylast=True)

@@ -22,6 +22,8 @@ Options = ParamSpec("Options")
 
 # A command is a run of 64-bit words: these three, and then the kernel's arguments.
 KERNEL_WORD, TASKS_WORD, LENGTH_WORD, HEADER_WORDS = 0, 1, 2, 3
+JUMP = -1
+"""As its tasks, marks the command that ends a `Repeat`. It has the counter, the times, and how far back."""
 KERNEL_TYPE = ir.FunctionType(I32, [POINTER, I64, POINTER])
 """`kernel(command, task, scratch)` does one of the command's tasks, and returns 1 to decline its inputs."""
 
@@ -181,6 +183,14 @@ class Launch(NamedTuple):
     kernel: Kernel
     tasks: Any
     arguments: dict[str, Any]
+
+
+class Repeat(NamedTuple):
+    """Launches that run in turn `times` times, and at least once. The int64 at `counter` must start at 0."""
+
+    launches: Sequence[Launch]
+    times: Any
+    counter: object
 
 
 class Kernel(NamedTuple):

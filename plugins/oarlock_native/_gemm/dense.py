@@ -6,12 +6,14 @@ import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock_native._gemm import weights
-from oarlock_native._gemm.operands import PackedB, Weight
+from oarlock_native._gemm.operands import PackedB, Panels, Weight
 from oarlock_native._kernels.panels import K_PER_UNIT
-from oarlock_native._lowering.formulas import largest, later_fields
+from oarlock_native._lowering.formulas import Int, largest, later_fields
 from oarlock_native._runtime.memory import CACHE_LINE, ceil_div, round_up
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from numpy.typing import NDArray
 
     from oarlock_native._codegen.builder import Launch
@@ -66,19 +68,31 @@ def _blocking(
     return _Blocking(tasks, mr, tile_panels, kc, task_rows, task_tiles * tile_panels, stride)
 
 
-def dense_launch(lowering: Lowering, gemm: Gemm) -> Launch:
+def _blocking_by_rows(
+    config: GemmConfig, form: AForm, threads: int, tasks: int, batch: int, M: int, panels: int, K: int
+) -> _Blocking:
+    if not tasks:
+        return _Blocking(0, 0, 0, 0, 0, 0, 0)
+    task_rows = ceil_div(M, min(tasks, threads))
+    mr, tile_panels = config.dense.tile(form, task_rows, panels)
+    return _Blocking(batch * ceil_div(M, task_rows), mr, tile_panels, max(K, 1), task_rows, panels, 0)
+
+
+def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> Launch:
+    """`by_rows` gives the epilogue whole rows. Each tile of them reads all of B, which should fit in L2."""
     config, M, N, K, target = gemm.config, gemm.M, gemm.N, gemm.K, lowering.target
     panels, padded_K = ceil_div(N, config.dense.nr), round_up(K, target.lanes)
     form: AForm = "indexed" if gemm.offsets else "transposed" if gemm.transpose_a else "plain"
     tasks = lowering.tasks(gemm.batch * largest(M, 4) * largest(K, 8) * panels, gemm.batch * M * panels)
+    choose = _blocking_by_rows if by_rows else _blocking
     blocking = later_fields(
-        _Blocking, _blocking, config, form, lowering.threads, tasks, gemm.batch, M, panels, K
+        _Blocking, choose, config, form, lowering.threads, tasks, gemm.batch, M, panels, K
     )
 
     b: dict[str, object]
-    if isinstance(gemm.b, Weight | PackedB):
+    if isinstance(gemm.b, Weight | PackedB | Panels):
         b = {
-            "b_panels": _panels(lowering, gemm, gemm.b),
+            "b_panels": gemm.b.buffer if isinstance(gemm.b, Panels) else _panels(lowering, gemm, gemm.b),
             "pack_b": None,
             "prefetch_stride": blocking.prefetch_stride,
         }
@@ -98,16 +112,30 @@ def dense_launch(lowering: Lowering, gemm: Gemm) -> Launch:
     )
 
 
-def _panels(lowering: Lowering, gemm: Gemm, weight: Weight | PackedB) -> NDArray[Any]:
-    N, K, dense, dtype = gemm.N, gemm.K, gemm.config.dense, gemm.config.types.b
+def _packing(lowering: Lowering, gemm: Gemm) -> tuple[tuple[Int, Int, int], Int, Callable[..., Launch]]:
+    """The shape of B's panels, their bytes, and the launch that makes them from `source` at `packed`."""
+    N, K, dense = gemm.N, gemm.K, gemm.config.dense
     shape = panels, padded_K, nr = ceil_div(N, dense.nr), round_up(K, lowering.target.lanes), dense.nr
     tasks = lowering.tasks(K * N / 2, panels * ceil_div(padded_K, K_PER_UNIT))
-    kernel, is_transposed = dense.pack_b(lowering.target, gemm.transpose_b), gemm.transpose_b
+    kernel = dense.pack_b(lowering.target, gemm.transpose_b)
+    pack = functools.partial(kernel.launch, tasks, K=K, N=N, padded_K=padded_K, width=nr)
+    return shape, gemm.config.types.b.itemsize * panels * padded_K * nr, pack
+
+
+def packed_ahead(lowering: Lowering, gemm: Gemm) -> tuple[Panels, Launch]:
+    """For a B that changes between runs, but that one run multiplies by many times."""
+    _, size, pack = _packing(lowering, gemm)
+    packed = lowering.temporary(size)
+    return Panels(packed), pack(source=gemm.b, packed=packed)
+
+
+def _panels(lowering: Lowering, gemm: Gemm, weight: Weight | PackedB) -> NDArray[Any]:
+    N, K, dtype, is_transposed = gemm.N, gemm.K, gemm.config.types.b, gemm.transpose_b
+    shape, size, pack = _packing(lowering, gemm)
+    panels, padded_K, nr = shape
 
     def unpack(packed: NDArray[Any]) -> NDArray[Any]:
         matrix = packed.view(dtype).reshape(shape).transpose(1, 0, 2).reshape(padded_K, panels * nr)[:K, :N]
         return matrix.T if is_transposed else matrix
 
-    pack = functools.partial(kernel.launch, tasks, K=K, N=N, padded_K=padded_K, width=nr)
-    size = dtype.itemsize * panels * padded_K * nr
     return weights.from_dense(lowering, weight, ("dense", is_transposed), size, pack, unpack)

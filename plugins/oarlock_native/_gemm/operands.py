@@ -48,6 +48,12 @@ class PackedB(NamedTuple):
     is_constant: bool
 
 
+class Panels(NamedTuple):
+    """A B that an earlier launch has packed for the dense kernel."""
+
+    buffer: Hashable
+
+
 def config_for(node: Node) -> GemmConfig | None:
     """For a node whose first two inputs and result are a GEMM's. A 16-bit B is widened as it is packed."""
     a, b, c = (one.spec.dtype for one in node.inputs[:2] + node.outputs[:1])
@@ -68,7 +74,7 @@ class Gemm:
 
     config: GemmConfig
     a: Hashable
-    b: Hashable | Weight | PackedB
+    b: Hashable | Weight | PackedB | Panels
     c: Hashable
     M: Int
     N: Int

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock_native._codegen.builder import LENGTH_WORD, THREAD_SCRATCH_BYTES, Kernel, Launch, kernel_address
+from oarlock_native._codegen.builder import (
+    HEADER_WORDS,
+    JUMP,
+    LENGTH_WORD,
+    THREAD_SCRATCH_BYTES,
+    Kernel,
+    Launch,
+    Repeat,
+    kernel_address,
+)
 from oarlock_native._lowering.formulas import Formula, FormulaArray, Int, largest, later
 from oarlock_native._runtime.memory import address_of, aligned_bytes
 from oarlock_native._runtime.pool import get_pool
@@ -52,7 +61,7 @@ class Commands:
         step_ends: The word at which each step's launches end.
     """
 
-    def __init__(self, steps: Iterable[Sequence[Launch]], owners: Mapping[Any, Hashable]) -> None:
+    def __init__(self, steps: Iterable[Sequence[Launch | Repeat]], owners: Mapping[Any, Hashable]) -> None:
         """`owners` has, for a view, the buffer whose memory it is."""
         self.step_ends: list[int] = []
         self._owners = owners
@@ -60,14 +69,11 @@ class Commands:
         self._places: dict[Hashable, list[int]] = {}
         self._arrays: list[NDArray[Any]] = []  # kept alive for as long as their addresses are in use
         self._variants = functools.cache(_Variants)
-        tasks: list[Int] = [0]
+        self._tasks: list[Int] = [0]
         for launches in steps:
-            for launch in launches:
-                if launch.tasks != 0:
-                    tasks.append(launch.tasks)
-                    self._append(launch, launch.tasks > 0)
+            self._extend(launches)
             self.step_ends.append(len(self._numbers))
-        self.most_tasks, self.numbers = largest(*tasks), FormulaArray(self._numbers)
+        self.most_tasks, self.numbers = largest(*self._tasks), FormulaArray(self._numbers)
         self.buffers: dict[Any, int] = {buffer: index for index, buffer in enumerate([None, *self._places])}
         self.buffer_indices = np.zeros(len(self._numbers), np.intp)
         counts = list(map(len, self._places.values()))
@@ -77,6 +83,18 @@ class Commands:
     def places(self, buffer: Hashable) -> list[int]:
         """The words that point into `buffer`."""
         return self._places.get(buffer, [])
+
+    def _extend(self, launches: Sequence[Launch | Repeat]) -> None:
+        for launch in launches:
+            if isinstance(launch, Repeat):
+                start = len(self._numbers)
+                self._extend(launch.launches)
+                end = len(self._numbers)
+                self._places.setdefault(launch.counter, []).append(end + HEADER_WORDS)
+                self._numbers += [0, JUMP, HEADER_WORDS + 3, 0, launch.times, end - start]
+            elif launch.tasks != 0:
+                self._tasks.append(launch.tasks)
+                self._append(launch, launch.tasks > 0)
 
     def _append(self, launch: Launch, is_used: Int) -> None:
         """A launch that another delegates to lies within that one's words."""

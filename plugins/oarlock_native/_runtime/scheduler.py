@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from oarlock_native._codegen.builder import LENGTH_WORD, TASKS_WORD, THREAD_WORD, FunctionBuilder
+from oarlock_native._codegen.builder import (
+    HEADER_WORDS,
+    JUMP,
+    LENGTH_WORD,
+    TASKS_WORD,
+    THREAD_WORD,
+    FunctionBuilder,
+)
 from oarlock_native._codegen.expressions import BOOL, I32, I64, POINTER, Expr, Pointer, call, constant
 
 if TYPE_CHECKING:
@@ -84,6 +91,16 @@ class _Scheduler(FunctionBuilder):
             pauses.set(pauses.get() + 1)
         return self.read(_DECLINED)
 
+    def advance(self, command: Pointer) -> Expr:
+        """The words from this command to the one that runs next."""
+        words = self.variable((command + LENGTH_WORD).load())
+        with self.when((command + TASKS_WORD).load().compare("==", JUMP)):
+            address, times, back = ((command + (HEADER_WORDS + index)).load() for index in range(3))
+            counter = command.at(address)
+            counter.store(done := counter.load() + 1)
+            words.set((done < times).select(-back, words.get()))
+        return words.get()
+
 
 def write_runner(symbol: str, target: Target) -> ir.Module:
     """`run(board, scratch, commands, start, stop)`: where a command declined, or else `stop`."""
@@ -103,7 +120,7 @@ def write_runner(symbol: str, target: Target) -> ir.Module:
             else:
                 with s.loop(0, tasks) as task:
                     declined.set(declined.get() | s.run_task(command, task))
-        position.set(position.get() + (declined.get() > 0).select(0, (command + LENGTH_WORD).load()))
+        position.set(position.get() + (declined.get() > 0).select(0, s.advance(command)))
     with s.when(has_workers):
         s.update("xchg", _OWNED, 0)
     s.code.ret(position.get().value)

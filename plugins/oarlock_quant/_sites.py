@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from oarlock.extension.ops import is_float
+from oarlock.extension.recurrent import recurrent_products
 from oarlock_quant._epilogue import Epilogue, epilogue_of
 from oarlock_quant._ops import LONGEST_SUM
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from oarlock import Tensor
     from oarlock.extension.programs import Node, Value
     from oarlock_quant._dataflow import Dataflow
+
+_IN_A_LOOP = "a recurrent layer multiplies its state by it, which has no int8 kernel"
 
 
 @attrs.frozen(eq=False)
@@ -115,6 +118,8 @@ class Sites:
         for node in flow.program.nodes:
             if node.op.name in ("matmul", "linear", "conv2d") and not flow.is_constant(node.outputs[0]):
                 self._visit(node)
+            for place, _ in recurrent_products(node):
+                self.refusals.update(dict.fromkeys(flow.weights(node.inputs[place]), _IN_A_LOOP))
 
     def _visit(self, node: Node) -> None:
         flow = self._flow

@@ -15,7 +15,7 @@ _CONVOLUTION = "conv2d conv2d_input_grad conv2d_weight_grad"
 _WHITE = f"matmul linear attention {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
-    "embedding quant.linear quant.conv2d"
+    "embedding quant.linear quant.conv2d recurrence recurrence_history recurrence_grad"
 )
 
 # Paddle's names, where they differ or stand for several of oarlock's ops.

@@ -40,10 +40,16 @@ def _several_passes(inputs: Sequence[Spec], result: Spec) -> int:
     return 8 * _count(inputs[0])
 
 
+def _recurrence(inputs: Sequence[Spec], result: Spec) -> int:
+    """Without a plan, each position costs some dozens of ops."""
+    return _count(inputs[0]) * int(inputs[1].shape[1]) + int(inputs[0].shape[0]) * (_LARGE // 4)
+
+
 _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
     "matmul": _gemm,
     "linear": _gemm,
     "linear_grad": _gemm_gradients,
+    **dict.fromkeys(("recurrence", "recurrence_history", "recurrence_grad"), _recurrence),
     "attention": lambda inputs, result: 2 * _count(result) * int(inputs[1].shape[-2]),
     "conv2d": lambda inputs, result: _convolution(result, inputs[1]),
     "conv2d_input_grad": lambda inputs, result: _convolution(inputs[0], inputs[1]),

@@ -23,6 +23,7 @@ from oarlock_native._steps.matmul import MatmulStep
 from oarlock_native._steps.movement import CopyStep, TransposeStep, ViewStep
 from oarlock_native._steps.pooling import PoolingStep
 from oarlock_native._steps.quantizing import QuantizeStep
+from oarlock_native._steps.recurrence import RecurrenceStep
 from oarlock_native._steps.reductions import ReductionStep
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     WholeMatmulStep,
     QuantizeStep,
     AttentionStep,
+    RecurrenceStep,
     MatmulStep,
     ReductionStep,
     TransposeStep,

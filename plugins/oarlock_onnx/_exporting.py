@@ -12,6 +12,7 @@ import oarlock
 from oarlock.extension.devices import storage_of
 from oarlock.extension.ops import Dim, Spec
 from oarlock_onnx._emitters import Builder, emit_nodes, unknown_ops
+from oarlock_onnx._emitters.recurrent import with_input_products
 from oarlock_onnx._errors import UnsupportedModelError
 from oarlock_onnx._files import KINDS_KEY, PATTERNS_KEY, write_model
 from oarlock_onnx._support import NEWEST_OPSET
@@ -64,7 +65,7 @@ def export_model(layer: TranslatedLayer, path: Path, opset: int) -> None:
                 kinds[names[value]] = "buffer"
             if pattern := storage_of(tensor).pattern:
                 patterns[names[value]] = [pattern.keep, pattern.m, pattern.axis]
-    emit_nodes(builder, program.nodes, names)
+    emit_nodes(builder, with_input_products(program.nodes, outputs), names)
     for value, name in zip(outputs, results, strict=True):
         builder.nodes.append(helper.make_node("Identity", [names[value]], [name]))
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _OF_NORMALISATION = ("embedding", "weight", "bias", "running_mean", "running_var")
+_OF_RECURRENCE = {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "peepholes"}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum")
 
 
@@ -75,6 +76,9 @@ def _role_at(flow: Flow, node: onnx.NodeProto, position: int, array: NDArray[Any
         # Exporters give ones and zeros to a normalisation whose real scale comes after it.
         is_filler = position < 3 and _is_uniform(array) and [one.op_type for one in following] == ["Mul"]
         return None if is_filler or (position == 0 and _is_fixed(array)) else _OF_NORMALISATION[position]
+    if op in ("RNN", "GRU", "LSTM"):
+        is_learnt_state = position in (5, 6) and not _is_uniform(array)
+        return "initial_state" if is_learnt_state else _OF_RECURRENCE.get(position)
     if op == "PRelu":
         return "weight" if position == 1 else None
     if op in LOOK_UPS:

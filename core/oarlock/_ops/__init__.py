@@ -1,3 +1,4 @@
 """The op library, the functions written in it, and Tensor's methods."""
 
 from oarlock._ops import large_ops, losses, methods, neural, packed, windows  # noqa: F401  # they register with the kernel
+from oarlock._ops.recurrent import ops  # noqa: F401

@@ -2,11 +2,13 @@
 
 from oarlock.extension.training import Layer, traceable
 from oarlock.nn import functional, initializer, utils
+from oarlock.nn._cells import GRUCell, LSTMCell, RNNCellBase, SimpleRNNCell
 from oarlock.nn._clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.nn._containers import LayerDict, LayerList, ParameterList, Sequential
 from oarlock.nn._convolution import Conv1D, Conv2D
 from oarlock.nn._layers import Dropout, Dropout2D, Embedding, Flatten, Identity, Linear, PReLU
 from oarlock.nn._normalisation import BatchNorm, BatchNorm1D, BatchNorm2D, BatchNorm3D, GroupNorm, LayerNorm
+from oarlock.nn._recurrent import GRU, LSTM, RNN, BiRNN, SimpleRNN
 from oarlock.nn._stateless import (
     CELU,
     ELU,
@@ -64,6 +66,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1D",
     "AdaptiveAvgPool2D",
@@ -77,6 +82,7 @@ __all__ = [
     "BatchNorm1D",
     "BatchNorm2D",
     "BatchNorm3D",
+    "BiRNN",
     "ClipGradByGlobalNorm",
     "ClipGradByNorm",
     "ClipGradByValue",
@@ -89,6 +95,7 @@ __all__ = [
     "Dropout2D",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardshrink",
     "Hardsigmoid",
@@ -97,6 +104,7 @@ __all__ = [
     "Identity",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "Layer",
     "LayerDict",
     "LayerList",
@@ -115,11 +123,14 @@ __all__ = [
     "PReLU",
     "Pad2D",
     "ParameterList",
+    "RNNCellBase",
     "ReLU",
     "ReLU6",
     "Sequential",
     "Sigmoid",
     "Silu",
+    "SimpleRNN",
+    "SimpleRNNCell",
     "SmoothL1Loss",
     "Softmax",
     "Softplus",

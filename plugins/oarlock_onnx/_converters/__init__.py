@@ -8,6 +8,7 @@ from oarlock_onnx._converters import (
     movement,
     neural,
     quantization,
+    recurrent,
     reductions,
     windows,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "movement",
     "neural",
     "quantization",
+    "recurrent",
     "reductions",
     "windows",
 ]

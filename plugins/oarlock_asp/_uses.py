@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
+from oarlock.extension.recurrent import Stage, recurrent_products
 from oarlock_asp._views import FOREIGN, Views
 
 if TYPE_CHECKING:
@@ -136,6 +137,24 @@ class Use:
         return leading.reshape(math.prod(stack), *leading.shape[len(axes) :])
 
 
+@attrs.frozen(eq=False, slots=False)
+class RecurrentUse(Use):
+    """A recurrence multiplies its own states by the operand. `source` only has a row for each of them."""
+
+    stage: Stage
+
+    @property
+    def source(self) -> Value:
+        return self.node.inputs[0]
+
+    @property
+    def reads_columns(self) -> bool:
+        return False
+
+    def _sums_last_axis(self, side: int) -> bool:
+        return self.stage.is_transposed
+
+
 def _taken(array: NDArray[Any], choices: Iterable[tuple[int, Any]]) -> NDArray[Any]:
     for axis, choice in choices:
         array = array[(*[slice(None)] * (axis % array.ndim), choice)]
@@ -157,4 +176,6 @@ def uses_in(nodes: Iterable[Node], views: Views) -> list[Use]:
         if node.role == "forward" and node.op.name in ("matmul", "linear", "conv2d"):
             side = int(node.op.name == "conv2d" or bool(views.of(node.inputs[1])))
             uses += [Use(node, side, view) for view in views.of(node.inputs[side])]
+        for side, stage in recurrent_products(node) if node.role == "forward" else ():
+            uses += [RecurrentUse(node, side, view, stage) for view in views.of(node.inputs[side])]
     return [use for use in uses if use.is_sound()]

@@ -51,12 +51,15 @@ class _Uses:
     axes: dict[Tensor, int] = attrs.field(factory=dict)  # of the layers that are known to multiply
     products: dict[Tensor, list[Use]] = attrs.field(factory=dict)  # and convolutions
     tables: set[Tensor] = attrs.field(factory=set)  # of embeddings
+    stacked: set[Tensor] = attrs.field(factory=set)  # vectors, such as a recurrence's bias for each direction
 
     def add_program(self, program: Program) -> None:
         views = Views(program, program.nodes)
         for use in uses_in(program.nodes, views):
             self.products.setdefault(program.var(use.view.variable.name), []).append(use)
         for node in program.nodes:
+            for value in node.inputs if node.op.name == "recurrence" else ():
+                self.stacked.update(program.var(one.name) for one in views.variables_behind(value) or ())
             # ONNX has no op for an embedding, and gathers a matrix's rows.
             is_look_up = node.op.name in ("embedding", "gather") and node.attributes.get("axis", 0) == 0
             if is_look_up and node.role == "forward" and len(node.inputs[0].spec.shape) == 2:
@@ -65,6 +68,10 @@ class _Uses:
     def add_layer(self, layer: nn.Layer) -> None:
         if isinstance(layer, nn.Linear | nn.Conv1D | nn.Conv2D):
             self.axes[layer.weight] = int(not isinstance(layer, nn.Linear))
+        elif isinstance(layer, nn.SimpleRNNCell | nn.GRUCell | nn.LSTMCell):
+            self.axes.update({layer.weight_ih: 1, layer.weight_hh: 1})
+            if isinstance(layer, nn.LSTMCell) and layer.proj_size:
+                self.axes[layer.weight_ho] = 0
         elif isinstance(layer, nn.Embedding):
             self.tables.add(layer.weight)
         elif isinstance(layer, TranslatedLayer):
@@ -81,7 +88,7 @@ class _Uses:
         if parameter in self.tables:
             reason = "it is tied to an embedding" if is_read else None
             return Weight(parameter, names, reason=reason, is_table=True)
-        if not is_read and parameter.ndim > 1:
+        if not is_read and parameter.ndim > 1 and parameter not in self.stacked:
             reason = "no product or convolution is known to read it as its weight (see add_supported_layer)"
             return Weight(parameter, names, reason=reason)
         return Weight(parameter, names, axis, uses=uses)

@@ -17,13 +17,14 @@ import oarlock
 from oarlock import Tensor
 from oarlock.extension.ops import find_op
 from oarlock.extension.programs import resolve
+from oarlock.extension.recurrent import multiplied_states
 from oarlock_asp._calibration.batches import bound_sizes
 from oarlock_asp._calibration.dataflow import earlier_shapes, needed_for, residuals
 from oarlock_asp._calibration.padding import MaskInput, real_rows
 from oarlock_asp._calibration.spool import Spool
 from oarlock_asp._calibration.statistics import Matrices, Statistics, Survey
 from oarlock_asp._graph import Graph, passes_through
-from oarlock_asp._uses import Use, uses_in
+from oarlock_asp._uses import RecurrentUse, Use, uses_in
 from oarlock_asp._views import Views
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class Walk:
         ]
         products = {use.node for use in self._uses}
         whole = {use.node for use in self._uses if not use.view.passes("concat")}
+        self._recurrent = {use for use in self._uses if isinstance(use, RecurrentUse)}
+        whole -= {use.node for use in self._recurrent}
         self._residuals = residuals(whole, graph.nodes) if follows_dense else {}
         variables = {use.view.variable for use in self._uses}
         self._derived = {
@@ -108,7 +111,8 @@ class Walk:
                 stop = self._nodes.index(waiting[0].node, start)
                 stage = [node for node in self._nodes[start:stop] if self._derived.isdisjoint(node.outputs)]
                 ready.update(value for node in stage for value in node.outputs)
-                due = [use for use in waiting if use.source in ready or use.node is waiting[0].node]
+                early = {use for use in waiting if use.source in ready} - self._recurrent
+                due = [use for use in waiting if use in early or use.node is waiting[0].node]
                 waiting = [use for use in waiting if use not in due]
                 later = self._nodes[stop:] if waiting else []
                 wanted = {value for node in later for value in self._operands(node)}
@@ -223,6 +227,8 @@ class Walk:
         real: NDArray[np.bool_] | None,
     ) -> None:
         node, seen = use.node, self._read(use.source, pruned, sizes)
+        if use in self._recurrent:
+            seen = multiplied_states(node, [self._read(one, pruned, sizes) for one in node.inputs], use.side)
         if not seen.size:
             return
 
@@ -235,7 +241,7 @@ class Walk:
         every = rows(seen)
         found = None if real is None else self._real_rows(use, every.shape[1:-2], real, sizes)
         chosen = slice(None) if found is None else found
-        if self._graph.tensor(use.view.variable) in self.uncorrected:
+        if use in self._recurrent or self._graph.tensor(use.view.variable) in self.uncorrected:
             statistics.add(statistics.matrices.rows(every)[:, chosen], None)
             return
         deviation: NDArray[Any] | None = None

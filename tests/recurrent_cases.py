@@ -1,10 +1,52 @@
-"""ONNX's recurrent ops as small files."""
+"""Recurrent layers for oarlock and for real Paddle, and ONNX's recurrent ops as small files."""
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from helpers import normal
+
+BOTH = {"direction": "bidirect"}
+LAYERS = {
+    "rnn": lambda nn: nn.SimpleRNN(3, 5),
+    "rnn-relu": lambda nn: nn.SimpleRNN(3, 5, 2, activation="relu", **BOTH),
+    "gru": lambda nn: nn.GRU(3, 5, 2, time_major=True),
+    "gru-both": lambda nn: nn.GRU(3, 5, **BOTH),
+    "lstm": lambda nn: nn.LSTM(3, 5, 2, **BOTH),
+    "lstm-projected": lambda nn: nn.LSTM(3, 5, 2, proj_size=2, **BOTH),
+    "wrapped": lambda nn: nn.RNN(nn.LSTMCell(3, 5, bias_hh_attr=False)),
+    "wrapped-reverse": lambda nn: nn.RNN(nn.GRUCell(3, 5), is_reverse=True, time_major=True),
+    "wrapped-both": lambda nn: nn.BiRNN(nn.SimpleRNNCell(3, 5), nn.SimpleRNNCell(3, 5, "relu")),
+}
+
+
+def flat(nest):
+    return [one for item in nest for one in flat(item)] if isinstance(nest, list | tuple) else [nest]
+
+
+def with_values(layer):
+    for index, parameter in enumerate(layer.parameters()):
+        if not parameter.stop_gradient:
+            parameter.set_value((normal(*parameter.shape, seed=index) / 2))
+    return layer
+
+
+def three_passes(p, layer, x, lengths):
+    """With lengths, with initial states, and with both. All results, as one vector."""
+    first = layer(x, None, lengths)
+    with p.no_grad():  # in a reverse pass with both, Paddle's gradients contradict its own values
+        both = layer(x, first[1], lengths)
+    return p.concat([one.flatten() for one in flat([first, layer(x, first[1]), both])])
+
+
+def results_of(p, name):
+    """Values and gradients, where `p` is either library."""
+    layer, x = with_values(LAYERS[name](p.nn)), p.to_tensor(normal(4, 4, 3), stop_gradient=False)
+    result = three_passes(p, layer, x, p.to_tensor([4, 1, 3, 2]))
+    (result * p.to_tensor(normal(*result.shape))).sum().backward()
+    gradients = [one.grad for one in (x, *layer.parameters()) if not one.stop_gradient]
+    return [one.numpy() for one in (result, *gradients)]
+
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +92,7 @@ def _print(rows: list[tuple[str, ...]], totals: dict[str, int]) -> None:
     shown = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("Layer", "Type", "Input shape", "Output shape", "Parameters"):
         shown.add_column(heading, justify="right" if heading == "Parameters" else "left", overflow="fold")
-    for row in rows:
+    for row, _ in itertools.groupby(rows):  # a cell is called at every position
         shown.add_row(*row)
     printer = console.Console(markup=False, emoji=False, highlight=False)
     printer.print(shown)

@@ -5,6 +5,7 @@ from oarlock._ops.recurrent.cells import Cell
 from oarlock._ops.recurrent.ops import (
     active_positions,
     buffer_shapes,
+    checked_shape,
     multiplied_states,
     recurrence,
     recurrent_products,
@@ -20,6 +21,7 @@ __all__ = [
     "Step",
     "active_positions",
     "buffer_shapes",
+    "checked_shape",
     "multiplied_states",
     "recurrence",
     "recurrent_products",

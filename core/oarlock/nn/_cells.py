@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import oarlock
-from oarlock.extension.ops import require_choice, require_shape
-from oarlock.extension.recurrent import recurrence
+from oarlock.extension.ops import require_choice
+from oarlock.extension.recurrent import checked_shape, recurrence
 from oarlock.extension.training import Layer
 from oarlock.nn.initializer import Constant, Uniform
 
@@ -40,10 +40,7 @@ def first_tensor(nest: Any) -> Tensor:
 def require_state(state: object, shape: Sequence[Size]) -> Tensor:
     if not isinstance(state, oarlock.Tensor):
         raise TypeError(f"a state must be a Tensor, not {type(state).__name__}")
-    problem = f"a state must have the shape {list(shape)} here, not {state.shape}"
-    if state.ndim != len(shape):
-        raise ValueError(problem)
-    return require_shape(state, tuple(shape), problem)
+    return checked_shape(state, tuple(shape), "a state")
 
 
 class RNNCellBase(Layer):

@@ -34,10 +34,12 @@ def _swapped(nest: Any) -> Any:
     return mapped(lambda x: x.transpose([1, 0, *range(2, x.ndim)]), nest)
 
 
-def _require_sequences(inputs: Tensor, time_major: bool) -> None:
-    if first_tensor(inputs).ndim != 3:
+def _time_first(inputs: Any, time_major: bool, cell: Layer) -> Any:
+    first = first_tensor(inputs)
+    if first.ndim != 3 if isinstance(cell, BuiltInCell) else first.ndim < 2:
         axes = "length, batch" if time_major else "batch, length"
-        raise ValueError(f"this layer takes [{axes}, input_size], not {inputs.shape}")
+        raise ValueError(f"this layer takes [{axes}, input_size], not {first.shape}")
+    return inputs if time_major else _swapped(inputs)
 
 
 def _active(lengths: Tensor | None, inputs: Any) -> Tensor | None:
@@ -54,7 +56,6 @@ def _run(cell: Any, inputs: Any, states: Any, active: Tensor | None, reverse: bo
     """Time first. As in Paddle, a position in the padding has the output of a step from the held states."""
     if options or not (isinstance(cell, BuiltInCell) and cell.runs_whole()):
         return _step_by_step(cell, inputs, states, active, reverse, **options)
-    _require_sequences(inputs, time_major=True)
     outputs, last = cell.scan(inputs, states, active, reverse)
     if active is None:
         return outputs, last
@@ -104,8 +105,7 @@ class RNN(Layer):
         self, inputs: Any, initial_states: Any = None, sequence_length: Tensor | None = None, **kwargs: Any
     ) -> tuple[Any, Any]:
         """The outputs at every position, and the states after each row's last. The cell gets `kwargs`."""
-        first_tensor(inputs)
-        inputs = inputs if self.time_major else _swapped(inputs)
+        inputs = _time_first(inputs, self.time_major, self.cell)
         active = _active(sequence_length, inputs)
         outputs, states = _run(self.cell, inputs, initial_states, active, bool(self.is_reverse), **kwargs)
         return outputs if self.time_major else _swapped(outputs), states
@@ -132,8 +132,7 @@ class BiRNN(Layer):
         states = (None, None) if initial_states is None else initial_states
         if not isinstance(states, list | tuple) or len(states) != 2:
             raise ValueError("initial_states must be a pair: those of the forward and of the backward cell")
-        first_tensor(inputs)
-        inputs = inputs if self.time_major else _swapped(inputs)
+        inputs = _time_first(inputs, self.time_major, self.cell_fw)
         active = _active(sequence_length, inputs)
         forward, first = _run(self.cell_fw, inputs, states[0], active, False, **kwargs)
         backward, second = _run(self.cell_bw, inputs, states[1], active, True, **kwargs)
@@ -211,10 +210,9 @@ class _Stack(LayerList):
             initial_states: Like the last ones; zeros by default.
             sequence_length: Each row's. Past it, the row keeps its states and its outputs are zeros.
         """
-        _require_sequences(inputs, self.time_major)
-        x = inputs if self.time_major else _swapped(inputs)
-        active, count = _active(sequence_length, x), self.num_directions
         cells: list[Any] = [cell for layer in self for cell in layer.children()]
+        x = _time_first(inputs, self.time_major, cells[0])
+        active, count = _active(sequence_length, x), self.num_directions
         states = self._initial_states(initial_states, cells, x.spec.shape[1])
         for first in range(0, len(cells), count):
             x = functional.dropout(x, self.dropout, training=self.training) if first else x

@@ -78,7 +78,7 @@ def _activations(
         if name.lower() not in known:
             raise UnsupportedModelError(f"the activation {name}")
         own, defaults = known[name.lower()]
-        numbers = [*map(next, lists, defaults), 0.0, 0.0]
+        numbers: list[Any] = [*map(next, lists, defaults), 0.0, 0.0]
         if None in numbers:
             raise ValueError(f"{name} needs its activation_alpha and activation_beta")
         found.append((own, numbers[0], numbers[1]))
@@ -96,9 +96,10 @@ def _layer(
 ) -> list[Tensor]:
     if direction not in _REVERSES or layout not in (0, 1):
         raise UnsupportedModelError(f"the direction {direction!r} and the layout {layout}")
-    x, weights, recurrent, biases, lengths, h, c, peepholes = [*inputs, *[None] * 5][:8]
+    padded: list[Any] = [*inputs, *[None] * (8 - len(inputs))]
+    x, weights, recurrent, biases, lengths, h, c, peepholes = padded
     if layout:
-        x, h, c = (None if one is None else one.transpose([1, 0, 2]) for one in (x, h, c))
+        x, h, c = (one if one is None else one.transpose([1, 0, 2]) for one in (x, h, c))
     reverses, each = _REVERSES[direction], len(_USUAL[op])
     if hidden_size not in (None, recurrent.shape[-1]):
         raise ValueError(f"hidden_size is {hidden_size}, but R is {recurrent.shape}")

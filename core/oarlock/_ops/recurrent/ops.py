@@ -9,8 +9,10 @@ import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from oarlock._kernel.autograd import engine
 from oarlock._kernel.base.dtypes import is_float
 from oarlock._kernel.base.shapes import Spec, same_spec
+from oarlock._kernel.base.state import overriding, thread
 from oarlock._kernel.ir.op import Op, built_in
 from oarlock._ops.creation import arange, zeros
 from oarlock._ops.gathering import GATHER
@@ -126,8 +128,18 @@ def _decompose(op_name: str, *inputs: Tensor, **attributes: Any) -> list[Tensor]
     return unrolled(scan, inputs, buffer_shapes(scan, [one.spec.shape for one in inputs]))
 
 
+def _step_by_step(op_name: str, context: GradientContext, *grads: Tensor) -> list[Tensor | None]:
+    """A second derivative. Without a rule, a first one that might be differentiated would be unrolled too."""
+    creates_graph = thread.grad_enabled
+    with overriding(thread, grad_enabled=True):
+        inputs = [context.input(index).clone() for index in range(len(context.input_specs))]
+        outputs = _decompose(op_name, *inputs, **context.attributes)
+    return [*engine.grad(outputs, inputs, grads, create_graph=creates_graph, allow_unused=True)]
+
+
 def _define(name: str, gradient: Any = None) -> Op:
-    infer, parts = (functools.partial(function, name) for function in (_infer, _decompose))
+    gradient = gradient or functools.partial(_step_by_step, name)
+    infer, parts = functools.partial(_infer, name), functools.partial(_decompose, name)
     return built_in(Op(name, infer, gradient, traits={"unrolled"}, decomposition=parts))
 
 
@@ -187,12 +199,23 @@ def multiplied_states(node: Node, inputs: Sequence[Tensor], place: int) -> Tenso
     return states * known["active"] if "active" in known else states
 
 
+def checked_shape(x: Tensor, shape: Shape, name: str) -> Tensor:
+    """`x`, which must have `shape`. Its free sizes are checked in each run."""
+    problem, pairs = (
+        f"{name} must have the shape {list(shape)} here, not {x.shape}",
+        zip(shape, x.spec.shape, strict=False),
+    )
+    if x.ndim != len(shape) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        raise ValueError(problem)
+    return require_shape(x, shape, problem)
+
+
 def active_positions(lengths: Tensor, sequence: Tensor, name: str) -> Tensor:
     """`[length, batch, 1]`: whether each position of a sequence, time first, is within its row's length."""
     length, batch, *_ = sequence.spec.shape
     if lengths.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, not {lengths.dtype}; use .astype('int64')")
-    lengths = require_shape(lengths, (batch,), f"{name} must have one number for each row of the batch")
+    lengths = checked_shape(lengths, (batch,), name)
     problem = f"{name} must be from 0 to the length of the padded sequences"
     checked = GATHER(arange(length + 1), lengths.astype("int64"), axis=0, wraps=False, problem=problem)
     return (arange(length).unsqueeze(1) < checked).unsqueeze(2)

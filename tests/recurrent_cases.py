@@ -27,7 +27,7 @@ def flat(nest):
 def with_values(layer):
     for index, parameter in enumerate(layer.parameters()):
         if not parameter.stop_gradient:
-            parameter.set_value((normal(*parameter.shape, seed=index) / 2))
+            parameter.set_value(normal(*parameter.shape, seed=index) / 2)
     return layer
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import oarlock
 from oarlock import Tensor
 from oarlock.extension.programs import eager_mode
-from oarlock.extension.training import Layer
+from oarlock.extension.training import Layer, refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -24,6 +24,7 @@ def summary(net: Layer, input_size: Any = None, dtypes: Any = None, input: Any =
         dtypes: One dtype for the inputs, or one for each.
         input: In place of `input_size`, a tensor or a list or dict of them.
     """
+    refuse_real_paddle(net, input_size, dtypes, input)
     if (input is None) == (input_size is None):
         raise ValueError("summary needs either input_size or input")
     rows: list[tuple[str, ...]] = []

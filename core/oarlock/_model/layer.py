@@ -14,6 +14,7 @@ from oarlock._kernel.ir.tensor import Parameter, Tensor
 from oarlock._model.checkpoints.restoring import restore_layer
 from oarlock._model.variables import ParamAttr, create_parameter
 from oarlock._ops.exchange import move_in_place
+from oarlock._ops.real_paddle import explain_real_paddle, refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -44,7 +45,11 @@ class Layer:
         for hook in self._pre_hooks or ():
             if (replaced := call_hook("forward-pre", hook, self, inputs)) is not None:
                 inputs = replaced if isinstance(replaced, tuple) else (replaced,)
-        outputs = self.forward(*inputs, **options)
+        try:
+            outputs = self.forward(*inputs, **options)
+        except Exception as error:
+            explain_real_paddle(error)
+            raise
         for hook in self._post_hooks or ():
             if (replaced := call_hook("forward-post", hook, self, inputs, outputs)) is not None:
                 outputs = replaced
@@ -63,6 +68,7 @@ class Layer:
         return self._post_hooks.add(hook, warns=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        refuse_real_paddle(value, kinds=("Layer", "Tensor"))  # its parameters would never be trained
         if isinstance(vars(self).get(name), Parameter) and not (
             value is None or isinstance(value, Parameter)
         ):
@@ -116,6 +122,7 @@ class Layer:
 
     def _attach(self, name: str, member: object, kind: type) -> None:
         if not (isinstance(member, kind) or (member is None and kind is not Layer)):
+            refuse_real_paddle(member)
             raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(member).__name__}")
         if hasattr(type(self), name):
             raise ValueError(f"{type(self).__name__} already has an attribute {name!r}; choose another name")

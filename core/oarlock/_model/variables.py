@@ -19,6 +19,7 @@ from oarlock._kernel.ir.program import Value, user_line
 from oarlock._kernel.ir.tensor import Parameter, Tensor
 from oarlock._ops.creation import full
 from oarlock._ops.random import uniform
+from oarlock._ops.real_paddle import refuse_real_paddle, refuse_real_paddle_owner
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -49,6 +50,7 @@ class ParamAttr:
     need_clip: bool = True
 
     def __attrs_post_init__(self) -> None:
+        refuse_real_paddle(self.initializer, self.regularizer)
         require_choice("do_model_average", self.do_model_average, True)
 
 
@@ -68,6 +70,7 @@ def _zeros(spec: Spec) -> Tensor:
 
 def set_global_initializer(weight_init: Initializer | None, bias_init: Initializer | None = None) -> None:
     """Use these, in place of each layer's default, for new parameters whose `ParamAttr` has none."""
+    refuse_real_paddle(weight_init, bias_init)
     process.initializers = (weight_init, bias_init)
 
 
@@ -82,6 +85,8 @@ def create_parameter(
     """A new parameter. In static mode the startup program initialises it, and equal names share it."""
     if thread.trace is not None:
         thread.trace.cannot_repeat("it makes a parameter")
+    refuse_real_paddle(dtype, attr, default_initializer)
+    refuse_real_paddle_owner()
     if not isinstance(attr, ParamAttr):
         if not (attr is None or isinstance(attr, str) or callable(attr)):
             raise TypeError(f"expected a ParamAttr, a name or an initializer, but got {attr!r}")

@@ -11,6 +11,7 @@ from oarlock._kernel.base.shapes import is_several
 from oarlock._kernel.base.state import overriding, process, thread
 from oarlock._kernel.ir.dispatch import device_apart
 from oarlock._kernel.ir.tensor import Tensor
+from oarlock._ops.real_paddle import explain_real_paddle
 
 if TYPE_CHECKING:
     Arguments = ParamSpec("Arguments")
@@ -42,7 +43,11 @@ def named(function: Callable[Arguments, Result]) -> Named[Arguments, Result]:
         if process.has_other_devices and (device := device_apart(arguments or [*options.values()])):
             with overriding(thread, device=device):
                 return call(*arguments, name=name, **options)
-        result: Any = function(*arguments, **options)
+        try:
+            result: Any = function(*arguments, **options)
+        except Exception as error:
+            explain_real_paddle(error)
+            raise
         if name is None:
             return result
         if not isinstance(name, str):

@@ -17,6 +17,7 @@ from oarlock._kernel.ir.primitives import FULL, full_on
 from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.backends import BUILT_IN, Place, device_name, open_device
 from oarlock._ops.arguments import named
+from oarlock._ops.real_paddle import refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -40,7 +41,11 @@ def to_tensor(
             dtype = array.dtype
         elif dtype is None and not is_float(array.dtype):
             dtype = bool_ if array.dtype == bool_ else int64
-        spec, device = Spec(array.shape, as_dtype(dtype)), device_name(place)
+        try:
+            spec, device = Spec(array.shape, as_dtype(dtype)), device_name(place)
+        except (TypeError, ValueError):
+            refuse_real_paddle(dtype, place)
+            raise
         storage = Storage(
             spec, open_device(device).backend.from_numpy(array.astype(spec.dtype, copy=False)), device
         )

@@ -21,6 +21,7 @@ from oarlock._ops.arguments import named
 from oarlock._ops.creation import to_tensor
 from oarlock._ops.precision import run_widened, widened
 from oarlock._ops.promotion import promote, promote_with_number
+from oarlock._ops.real_paddle import refuse_real_paddle
 
 if TYPE_CHECKING:
     from oarlock._kernel.ir.graph import GradientContext
@@ -53,6 +54,7 @@ def operands(x: Operand, y: Operand, exact: bool = False) -> tuple[Tensor, Tenso
     if not isinstance(x, Tensor) and isinstance(y, Tensor):
         return operands(y, x, exact)[::-1]
     if not isinstance(x, Tensor) or not is_operand(y):
+        refuse_real_paddle(x, y)
         raise TypeError(
             f"expected a Tensor with a Tensor, array or number, but got {type(x).__name__} and "
             f"{type(y).__name__}; use oarlock.to_tensor"
@@ -384,7 +386,11 @@ def clone(x: Tensor) -> Tensor:
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` as another dtype, or `x` itself if it has that dtype already."""
-    wanted: DType = as_dtype(dtype)
+    try:
+        wanted: DType = as_dtype(dtype)
+    except TypeError:
+        refuse_real_paddle(dtype)
+        raise
     return x if x.dtype == wanted else CAST(x, dtype=wanted)
 
 

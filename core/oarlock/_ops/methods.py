@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from oarlock._ops import (
 from oarlock._ops.functions import indexing, logic, products, selecting, shaping, sorting, statistics
 from oarlock._ops.functions import maths as formulas
 from oarlock._ops.places import CUDAPlace
+from oarlock._ops.real_paddle import given_to_real_paddle, refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -49,6 +50,11 @@ def _operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
     bare = _operator(function)
     return lambda self, other: bare(other, self)
+
+
+def _incomparable(other: object) -> Any:
+    refuse_real_paddle(other, kinds=("Tensor",))
+    return NotImplemented
 
 
 def _for_bools(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -171,10 +177,10 @@ class TensorMethods:
     __getitem__ = indexing.getitem
 
     def __eq__(self: Any, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise.equal(self, other) if elementwise.is_operand(other) else NotImplemented
+        return elementwise.equal(self, other) if elementwise.is_operand(other) else _incomparable(other)
 
     def __ne__(self: Any, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise.not_equal(self, other) if elementwise.is_operand(other) else NotImplemented
+        return elementwise.not_equal(self, other) if elementwise.is_operand(other) else _incomparable(other)
 
     __hash__ = object.__hash__
 
@@ -385,6 +391,10 @@ class TensorMethods:
         tensor: Tensor = self if dtype is None else self.astype(dtype)
         stays = device is None or device_name(device) == tensor.place.device
         return tensor if stays else exchange.moved(tensor, device_name(device))
+
+    def _grad_ivar(self) -> NoReturn:
+        """Real Paddle's optimizers and gradient clipping ask for this."""
+        raise given_to_real_paddle(type(self).__name__)
 
     _as_rows = row_sparse.as_rows
     __array_function__ = exchange.call_numpy

@@ -7,6 +7,7 @@ from oarlock._model.jit.trusted import traceable
 from oarlock._model.layer import Layer
 from oarlock._model.variables import create_state, set_global_initializer
 from oarlock._ops.inplace import assign_rows, only_if
+from oarlock._ops.real_paddle import refuse_real_paddle
 
 __all__ = [
     "EagerPlans",
@@ -18,6 +19,7 @@ __all__ = [
     "is_tracing",
     "on_every_call",
     "only_if",
+    "refuse_real_paddle",
     "set_global_initializer",
     "traceable",
 ]

@@ -15,6 +15,7 @@ import oarlock
 from oarlock import Tensor
 from oarlock.extension.ops import require_choice
 from oarlock.extension.programs import eager_mode
+from oarlock.extension.training import refuse_real_paddle
 from oarlock.io._datasets import IterableDataset, TensorDataset
 from oarlock.io._samplers import BatchSampler, in_batches
 
@@ -46,6 +47,7 @@ def default_collate_fn(batch: Sequence[Any]) -> Any:
     if isinstance(first, str | bytes):
         return list(batch)
     if not isinstance(first, Mapping | list | tuple):
+        refuse_real_paddle(first)
         raise TypeError(
             f"cannot batch a {type(first).__name__}; return arrays or numbers, or give a collate_fn"
         )
@@ -109,6 +111,7 @@ class DataLoader:
         persistent_workers: bool = False,
     ) -> None:
         require_choice("persistent_workers", persistent_workers, False)
+        refuse_real_paddle(dataset, kinds=("IterableDataset",))
         self._streams = isinstance(dataset, IterableDataset)
         if self._streams and (shuffle or batch_sampler is not None):
             raise ValueError("an IterableDataset sets its own order; leave out shuffle and batch_sampler")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import oarlock
 from oarlock import Tensor
 from oarlock.extension.ops import converting_inputs
+from oarlock.extension.training import refuse_real_paddle
 from oarlock.nn._clipping import clipped_values, total_norm
 
 if TYPE_CHECKING:
@@ -16,7 +17,8 @@ __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
 
 def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    refuse_real_paddle(listed)
     return [(parameter, grad) for parameter in listed if (grad := parameter.grad) is not None]
 
 

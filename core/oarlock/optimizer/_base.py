@@ -22,6 +22,7 @@ from oarlock.extension.training import (
     is_row_sparse,
     is_tracing,
     on_every_call,
+    refuse_real_paddle,
     traceable,
 )
 from oarlock.optimizer import _checkpoint
@@ -138,6 +139,7 @@ class Optimizer(abc.ABC):
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
         if not isinstance(scheduler, LRScheduler):
+            refuse_real_paddle(scheduler)
             raise TypeError(
                 f"expected an lr scheduler, not {type(scheduler).__name__}; for a number use set_lr"
             )

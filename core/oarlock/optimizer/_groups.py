@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oarlock import Tensor
+from oarlock.extension.training import refuse_real_paddle
 from oarlock.optimizer._rate import non_negative
 from oarlock.regularizer import L2Decay
 
@@ -18,6 +19,7 @@ def as_parameters(parameters: Iterable[Any]) -> list[Tensor]:
     unique = list({id(parameter): parameter for parameter in parameters}.values())
     for parameter in unique:
         if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+            refuse_real_paddle(parameter)
             given = "the result of an op" if isinstance(parameter, Tensor) else type(parameter).__name__
             raise TypeError(f"parameters must be leaf tensors, as model.parameters() gives, not {given}")
     return unique
@@ -26,6 +28,7 @@ def as_parameters(parameters: Iterable[Any]) -> list[Tensor]:
 def checked_options(options: Mapping[str, Any]) -> Options:
     """With `weight_decay` as a regularizer, or `None`."""
     rate, decay, clip = options["learning_rate"], options["weight_decay"], options["grad_clip"]
+    refuse_real_paddle(decay, clip)
     if not (clip is None or callable(clip)):
         raise TypeError(f"grad_clip must be such as nn.ClipGradByGlobalNorm(1.0), not {clip!r}")
     if not (decay is None or callable(decay)):

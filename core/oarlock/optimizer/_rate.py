@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import oarlock
 from oarlock.extension.programs import eager_mode
-from oarlock.extension.training import depends_on
+from oarlock.extension.training import depends_on, refuse_real_paddle
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.utils import unique_name
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 def non_negative(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
+        refuse_real_paddle(value)
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but it is {value}")

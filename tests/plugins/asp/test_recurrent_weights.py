@@ -4,11 +4,11 @@ import copy
 
 import numpy as np
 import pytest
-from oarlock.incubate import asp
 
 import oarlock
 from helpers import assert_close, kernels, most_in_a_group, normal, without_plugin
 from oarlock import nn, static
+from oarlock.incubate import asp
 from onnx_helpers import run_onnxruntime
 from recurrent_cases import feed_of, write_layer
 

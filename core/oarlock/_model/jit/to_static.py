@@ -26,6 +26,7 @@ from oarlock._model.jit.traced_call import TracedCall
 from oarlock._model.jit.variants import Variants
 from oarlock._model.layer import Layer
 from oarlock._ops.creation import to_tensor
+from oarlock._ops.real_paddle import refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Sequence
@@ -86,6 +87,7 @@ def to_static(
     require_choice("build_strategy", build_strategy, None)
     require_choice("backend", backend, None)
     require_choice("full_graph", full_graph, True, False)
+    refuse_real_paddle(function, input_spec)
     if function is None:
         return functools.partial(to_static, input_spec=input_spec)
     if isinstance(function, Layer):

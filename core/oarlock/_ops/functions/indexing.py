@@ -21,6 +21,7 @@ from oarlock._ops.elementwise import where
 from oarlock._ops.gathering import GATHER, NONZERO, SCATTER
 from oarlock._ops.inplace import edit
 from oarlock._ops.movement import TRANSPOSE, require_shape
+from oarlock._ops.real_paddle import refuse_real_paddle
 from oarlock._ops.slicing import take_range
 from oarlock._ops.strides import Strides, strides_of
 
@@ -144,6 +145,7 @@ def _as_item(item: Any) -> Any:
             return item
     elif isinstance(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
+    refuse_real_paddle(item)
     raise TypeError(
         "an index takes ints, slices, None, ..., and lists or tensors of integers or bools, "
         f"not {getattr(item, 'spec', type(item).__name__)}"

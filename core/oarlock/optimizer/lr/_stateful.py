@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from oarlock.extension.ops import require_choice
+from oarlock.extension.training import refuse_real_paddle
 from oarlock.optimizer.lr._formulas import require_positive
 from oarlock.optimizer.lr._scheduler import LRScheduler
 
@@ -25,6 +26,7 @@ class LinearWarmup(LRScheduler):
         verbose: bool = False,
     ) -> None:
         require_positive(warmup_steps=warmup_steps)
+        refuse_real_paddle(learning_rate)
         self.learning_rate, self.warmup_steps = learning_rate, warmup_steps
         self.start_lr, self.end_lr = start_lr, end_lr
         super().__init__(start_lr, last_epoch, verbose)

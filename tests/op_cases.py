@@ -6,6 +6,7 @@ import ml_dtypes  # noqa: F401  # which teaches NumPy "bfloat16"
 import numpy as np
 
 import oarlock as o
+from oarlock.extension.recurrent import recurrence
 from oarlock.nn import functional as F
 
 LABELS = np.array([2, 0, -100, 3])
@@ -22,6 +23,10 @@ def _picked(x):
 def _bce(x, y):
     p = 1 / (1 + np.exp(-x))
     return (-y * np.log(p) - (1 - y) * np.log(1 - p)).mean()
+
+
+def _simple_rnn(x, weight, bias, h):
+    return np.stack([h := np.tanh(step + bias + h @ weight.T) for step in x])
 
 
 def _layer_norm(x, weight, bias):
@@ -107,6 +112,11 @@ CASES = {
         lambda x: F.cross_entropy(x.transpose([1, 2, 0]), o.to_tensor(LABELS.reshape(2, 2)), reduction="sum"),
         lambda x: _picked(x.reshape(5, 4).T).sum(),
         [(5, 2, 2)],
+    ),
+    "recurrence": (
+        lambda *inputs: recurrence(*inputs, gates="h")[0],
+        _simple_rnn,
+        [(3, 2, 4), (4, 4), (4,), (2, 4)],
     ),
     "cross_entropy_soft": (
         lambda x, y: F.cross_entropy(x, y, soft_label=True),

@@ -108,12 +108,15 @@ class _FoldedSegment:
         self._compiled = compile(attrs.evolve(segment, nodes=tuple(rest)))
         self._last: tuple[State | None, list[int], State] = None, [], {}
 
+    def _with_twins(self, state: State) -> State:
+        return {**state, **{twin: self._storage(twin, state) for twin in self._recipes}}
+
     def _completed(self, state: State) -> State:
         """`state` with the folded weights. It is the same object for as long as they stay."""
         seen, versions, completed = self._last
         now = [state[value].version for value in self._sources]
         if seen is not state or versions != now:
-            completed = {**state, **{twin: self._storage(twin, state) for twin in self._recipes}}
+            completed = self._with_twins(state)
             self._last = state, now, completed
         return completed
 
@@ -142,7 +145,7 @@ class _FoldedSegment:
 
     def describe(self, state: State) -> list[PlanLine]:
         is_ready = all(value in state for value in self._sources)
-        lines = self._compiled.describe(self._completed(state) if is_ready else state)
+        lines = self._compiled.describe(self._with_twins(state) if is_ready else state)
         return [
             PlanLine(self._moves, "native folded weights"),
             *(

@@ -117,7 +117,7 @@ class BuiltInCell(RNNCellBase):
 
     def _options(self) -> dict[str, Any]:
         """The bias, and what else the op takes for this kind of cell."""
-        return {"bias": self.bias_ih + self.bias_hh}
+        raise NotImplementedError
 
     def scan(
         self, inputs: Tensor, states: Any = None, active: Tensor | None = None, reverse: bool = False
@@ -179,7 +179,7 @@ class SimpleRNNCell(BuiltInCell):
         self.activation = activation
 
     def _options(self) -> dict[str, Any]:
-        return super()._options() | {"activations": [(self.activation, 0.0, 0.0)]}
+        return {"bias": self.bias_ih + self.bias_hh, "activations": [(self.activation, 0.0, 0.0)]}
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", activation={self.activation}" * (self.activation != "tanh")
@@ -237,4 +237,4 @@ class LSTMCell(BuiltInCell):
         return (self.proj_size or self.hidden_size,), (self.hidden_size,)
 
     def _options(self) -> dict[str, Any]:
-        return super()._options() | {"projection": self.weight_ho if self.proj_size else None}
+        return {"bias": self.bias_ih + self.bias_hh, "projection": self.weight_ho if self.proj_size else None}

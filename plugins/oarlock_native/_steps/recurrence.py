@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -20,7 +20,7 @@ from oarlock_native._gemm.sparse import sparse_launches
 from oarlock_native._kernels.elementwise import ELEMENTS_PER_UNIT
 from oarlock_native._kernels.recurrence import share_update, start_state, update
 from oarlock_native._lowering.commands import Inside
-from oarlock_native._lowering.formulas import Int, later, prod
+from oarlock_native._lowering.formulas import Int, later_fields, prod
 from oarlock_native._lowering.steps import Step
 from oarlock_native._runtime.memory import ceil_div, round_up
 from oarlock_native._steps.cell_chains import chain_of
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 _FLOAT = np.dtype("float32")
 _CYCLES = 6  # for one element of an update, roughly
 _CACHED_WEIGHTS = 3 << 16  # so many stay in L2
+_FEW_ROWS = 12
 
 
 @functools.cache
@@ -57,9 +58,20 @@ def _config(target: Target) -> GemmConfig:
     return attrs.evolve(usual, dense=attrs.evolve(usual.dense, tile=tile))
 
 
-def _goes_by_rows(threads: int, rows: int, weights: int, is_sparse: bool) -> bool:
-    """Whether each thread takes whole rows through a stage, so that no product travels between cores."""
-    return weights <= _CACHED_WEIGHTS and rows >= (4 if is_sparse else 2) * threads
+class _Rows(NamedTuple):
+    """How many go to each way of running a stage. One way gets them all."""
+
+    whole: int  # each thread takes its rows through the stage, so that no product travels between cores
+    dense: int
+    sparse: int
+
+
+def _choose(config: GemmConfig, threads: int, rows: int, weights: int, is_pruned: bool) -> _Rows:
+    if weights <= _CACHED_WEIGHTS and rows >= max(2 * threads, 4 * is_pruned):
+        return _Rows(rows, 0, 0)
+    # Beyond what its GEMV is good for, the sparse kernel gains only on a whole panel of rows.
+    is_sparse = is_pruned and not _FEW_ROWS < rows < config.sparse.mr
+    return _Rows(0, 0, rows) if is_sparse else _Rows(0, rows, 0)
 
 
 class RecurrenceStep(Step):
@@ -140,16 +152,16 @@ class RecurrenceStep(Step):
         return [*before, Repeat(body, length, counter)]
 
     def _stage(self, lowering: Lowering, stage: Stage, gemm: Gemm, then: Launch) -> list[Launch]:
-        """Two ways to share it among threads, of which one gets the rows."""
-        layout, size, launches = self._layout(stage, lowering.state), gemm.N * gemm.K, []
-        by_rows = later(_goes_by_rows, lowering.threads, gemm.M, size, layout is not None)
-        if not isinstance(size, int) or size <= _CACHED_WEIGHTS:
-            whole = attrs.evolve(gemm, M=by_rows * gemm.M, epilogue=then)
-            launches.append(dense_launch(lowering, whole, by_rows=True))
-        gemm, width = attrs.evolve(gemm, M=(1 - by_rows) * gemm.M), then.arguments["width"]
-        launches += sparse_launches(lowering, gemm, layout) if layout else [dense_launch(lowering, gemm)]
-        tasks = lowering.tasks(_CYCLES * gemm.M * width, gemm.M * ceil_div(width, ELEMENTS_PER_UNIT))
-        return [*launches, share_update(lowering.target).launch(tasks, rows=gemm.M, width=width, update=then)]
+        layout, size = self._layout(stage, lowering.state), gemm.N * gemm.K
+        rows = later_fields(_Rows, _choose, self._config, lowering.threads, gemm.M, size, layout is not None)
+        launches = [
+            dense_launch(lowering, attrs.evolve(gemm, M=rows.whole, epilogue=then), by_rows=True),
+            dense_launch(lowering, attrs.evolve(gemm, M=rows.dense)),
+            *(sparse_launches(lowering, attrs.evolve(gemm, M=rows.sparse), layout) if layout else ()),
+        ]
+        left, width = gemm.M - rows.whole, then.arguments["width"]
+        tasks = lowering.tasks(_CYCLES * left * width, left * ceil_div(width, ELEMENTS_PER_UNIT))
+        return [*launches, share_update(lowering.target).launch(tasks, rows=left, width=width, update=then)]
 
     def _update(
         self,

@@ -7,6 +7,7 @@ from helpers import normal, run_as_plan
 from int8_cases import Int8Layer
 from oarlock import nn
 from oarlock.extension.ops import find_op
+from oarlock.extension.recurrent import recurrence
 from oarlock.extension.sparsity import NMPattern, PackedWeight
 from oarlock.incubate import asp
 from oarlock.nn import functional as F
@@ -66,6 +67,9 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def attending(q, k, mask):
         return [F.scaled_dot_product_attention(q, k, k, mask)]
 
+    def recurring(x, weight, bias, h):
+        return recurrence(x, weight, bias, h, gates="h", reverse=True)
+
     def in_16_bits(x):
         return [(x.astype("bfloat16") * 3).astype("float32")]
 
@@ -97,6 +101,7 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]
     cases += [(updating, normal(rows, 13), np.arange(rows) * 6 % 37) for rows in row_counts]
     cases += [(with_zero_points, np.resize(small, (2, 3, 21, 21)).view("uint8"))]
+    cases += [(recurring, normal(3, n, 13), normal(13, 13) / 4, normal(13), normal(n, 13)) for n in (1, 67)]
     for function, *arrays in cases:
         eager = function(*map(oarlock.to_tensor, arrays))
         yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)

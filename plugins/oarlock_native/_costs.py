@@ -41,8 +41,9 @@ def _several_passes(inputs: Sequence[Spec], result: Spec) -> int:
 
 
 def _recurrence(inputs: Sequence[Spec], result: Spec) -> int:
-    """Without a plan, each position costs some dozens of ops."""
-    return _count(inputs[0]) * int(inputs[1].shape[1]) + int(inputs[0].shape[0]) * (_LARGE // 4)
+    """Unplanned, a position costs dozens of ops. Only repacking a large matrix for one row is worse."""
+    is_one_row = _count(inputs[0]) == inputs[0].shape[2]
+    return 0 if is_one_row and _count(inputs[1]) > _LARGE else _LARGE
 
 
 _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {

@@ -99,6 +99,8 @@ class Flow:
             return "embedded"
         if op in PRODUCTS:
             return "product" if None in stages and not has_bias else "hidden"
+        if op in ("RNN", "GRU", "LSTM"):
+            return "hidden"
         if op in NORMALISATIONS or op == "LpNormalization":
             return "normalised"
         if op in ("Sqrt", "ReduceL2") or (op == "Pow" and self._is_number(node.input[1])):

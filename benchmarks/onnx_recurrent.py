@@ -120,6 +120,10 @@ def write_pruned(source: Path, target: Path) -> None:
 
 
 def in_onnxruntime(folder: Path, suffix: str, name: str, batch: int, length: int) -> Work:
+    import onnxruntime
+
+    # Or it warns on every call: dynamo declares the example's length as that of the output.
+    onnxruntime.set_default_logger_severity(3)
     session, feed = models.session(folder / f"{name}{suffix}.onnx"), feed_for(MODELS[name], batch, length)
     return lambda: session.run(None, feed)[0]
 

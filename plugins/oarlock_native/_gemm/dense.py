@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from oarlock_native._lowering.steps import Lowering
 
 _TALLEST_TASK = 512
+_ROW_BLOCK = 1 << 17  # elements of B that stay in L2 while the tiles of whole rows pass them
 _LONGEST_SUM = 1 << 13  # a running sum of more terms drifts
 
 
@@ -75,11 +76,13 @@ def _blocking_by_rows(
         return _Blocking(0, 0, 0, 0, 0, 0, 0)
     task_rows = ceil_div(M, min(tasks, threads))
     mr, tile_panels = config.dense.tile(form, task_rows, panels)
-    return _Blocking(batch * ceil_div(M, task_rows), mr, tile_panels, max(K, 1), task_rows, panels, 0)
+    deepest = max(_ROW_BLOCK // (panels * config.dense.nr), 64) if task_rows > mr else K
+    kc = _even_part(max(K, 1), deepest, config.target.lanes)
+    return _Blocking(batch * ceil_div(M, task_rows), mr, tile_panels, kc, task_rows, panels, 0)
 
 
 def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> Launch:
-    """`by_rows` gives the epilogue whole rows. Each tile of them reads all of B, which should fit in L2."""
+    """`by_rows` gives the epilogue whole rows. Each thread then reads all of B."""
     config, M, N, K, target = gemm.config, gemm.M, gemm.N, gemm.K, lowering.target
     panels, padded_K = ceil_div(N, config.dense.nr), round_up(K, target.lanes)
     form: AForm = "indexed" if gemm.offsets else "transposed" if gemm.transpose_a else "plain"

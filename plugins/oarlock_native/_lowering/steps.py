@@ -41,6 +41,7 @@ class Lowering:
     formulas: Formulas = attrs.field(factory=Formulas)
     temporary_bytes: Int = 0  # of the present step
     work: Int = 0  # likewise, in cycles
+    work_in_a_task: int = _WORK_IN_A_TASK
 
     def shape(self, shape: Shape) -> tuple[Int, ...]:
         return tuple(map(self.formulas.of, shape))
@@ -62,11 +63,11 @@ class Lowering:
     def tasks(self, work: Int, units: Int) -> Int:
         """Into how many tasks to cut `units` that take about `work` cycles in all. None if there are none."""
         self.work += work
-        return later(_tasks, work, units, self.threads)
+        return later(_tasks, work, units, self.threads, self.work_in_a_task)
 
 
-def _tasks(work: float, units: int, threads: int) -> int:
-    wanted = min(int(work / _WORK_IN_A_TASK), threads * _TASKS_FOR_A_THREAD) if threads > 1 else 1
+def _tasks(work: float, units: int, threads: int, work_in_a_task: int) -> int:
+    wanted = min(int(work / work_in_a_task), threads * _TASKS_FOR_A_THREAD) if threads > 1 else 1
     if wanted > threads:
         wanted -= wanted % threads
     return min(max(wanted, 1), units)

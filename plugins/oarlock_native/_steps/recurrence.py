@@ -41,7 +41,9 @@ if TYPE_CHECKING:
 _FLOAT = np.dtype("float32")
 _CYCLES = 6  # for one element of an update, roughly
 _CACHED_WEIGHTS = 3 << 16  # so many stay in L2
-_FEW_ROWS = 12
+_SHARED_WEIGHTS = 1 << 20  # and so many are quick for every thread to read
+_WORK_IN_A_TASK = 1 << 11  # less than usual, since within a loop the workers are awake and their caches warm
+_FEW_ROWS = 10
 
 
 @functools.cache
@@ -71,7 +73,10 @@ def _choose(config: GemmConfig, threads: int, rows: int, weights: int, is_pruned
         return _Rows(rows, 0, 0)
     # Beyond what its GEMV is good for, the sparse kernel gains only on a whole panel of rows.
     is_sparse = is_pruned and not _FEW_ROWS < rows < config.sparse.mr
-    return _Rows(0, 0, rows) if is_sparse else _Rows(0, rows, 0)
+    if is_sparse:
+        return _Rows(0, 0, rows)
+    is_whole = threads > 1 and weights <= _SHARED_WEIGHTS and 4 * threads <= rows <= 16 * threads
+    return _Rows(rows, 0, 0) if is_whole else _Rows(0, rows, 0)
 
 
 class RecurrenceStep(Step):
@@ -154,11 +159,13 @@ class RecurrenceStep(Step):
     def _stage(self, lowering: Lowering, stage: Stage, gemm: Gemm, then: Launch) -> list[Launch]:
         layout, size = self._layout(stage, lowering.state), gemm.N * gemm.K
         rows = later_fields(_Rows, _choose, self._config, lowering.threads, gemm.M, size, layout is not None)
+        usual, lowering.work_in_a_task = lowering.work_in_a_task, _WORK_IN_A_TASK
         launches = [
             dense_launch(lowering, attrs.evolve(gemm, M=rows.whole, epilogue=then), by_rows=True),
             dense_launch(lowering, attrs.evolve(gemm, M=rows.dense)),
             *(sparse_launches(lowering, attrs.evolve(gemm, M=rows.sparse), layout) if layout else ()),
         ]
+        lowering.work_in_a_task = usual
         left, width = gemm.M - rows.whole, then.arguments["width"]
         tasks = lowering.tasks(_CYCLES * left * width, left * ceil_div(width, ELEMENTS_PER_UNIT))
         return [*launches, share_update(lowering.target).launch(tasks, rows=left, width=width, update=then)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import oarlock
 from oarlock import Tensor
 from oarlock.extension.programs import eager_mode
-from oarlock.extension.training import Layer
+from oarlock.extension.training import Layer, refuse_real_paddle
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -23,6 +24,7 @@ def summary(net: Layer, input_size: Any = None, dtypes: Any = None, input: Any =
         dtypes: One dtype for the inputs, or one for each.
         input: In place of `input_size`, a tensor or a list or dict of them.
     """
+    refuse_real_paddle(net, input_size, dtypes, input)
     if (input is None) == (input_size is None):
         raise ValueError("summary needs either input_size or input")
     rows: list[tuple[str, ...]] = []
@@ -91,7 +93,7 @@ def _print(rows: list[tuple[str, ...]], totals: dict[str, int]) -> None:
     shown = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("Layer", "Type", "Input shape", "Output shape", "Parameters"):
         shown.add_column(heading, justify="right" if heading == "Parameters" else "left", overflow="fold")
-    for row in rows:
+    for row, _ in itertools.groupby(rows):  # a cell is called at every position
         shown.add_row(*row)
     printer = console.Console(markup=False, emoji=False, highlight=False)
     printer.print(shown)

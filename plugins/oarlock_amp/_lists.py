@@ -16,7 +16,7 @@ _INTERPOLATIONS = "nearest linear bilinear trilinear bicubic"
 _WHITE = f"matmul linear attention conv2d_transpose {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
-    "embedding quant.linear quant.conv2d"
+    "embedding quant.linear quant.conv2d recurrence recurrence_history recurrence_grad"
 )
 
 # Paddle's names, where they differ or stand for several of oarlock's ops.

@@ -25,6 +25,7 @@ from oarlock_native._steps.matmul import MatmulStep
 from oarlock_native._steps.movement import CopyStep, StridedSliceStep, TransposeStep, ViewStep
 from oarlock_native._steps.pooling import PoolingStep
 from oarlock_native._steps.quantizing import QuantizeStep
+from oarlock_native._steps.recurrence import RecurrenceStep
 from oarlock_native._steps.reductions import ReductionStep, RunningSumStep
 from oarlock_native._steps.resizing import ResizeStep
 from oarlock_native._steps.transposed_convolution import TransposedConvolutionStep
@@ -43,6 +44,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     WholeMatmulStep,
     QuantizeStep,
     AttentionStep,
+    RecurrenceStep,
     MatmulStep,
     ReductionStep,
     TransposeStep,

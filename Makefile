@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx-quantized bench-onnx-resampling bench-clicks
+.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx bench-onnx-resampling bench-clicks
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -68,7 +68,9 @@ bench-pipelines: $(VENV)/has-pretrained
 	build/optimum/bin/pip install --quiet torch==2.13.0 datasets pillow "sentence-transformers[onnx,openvino]"
 	$(BIN)/python benchmarks/pipelines.py agreement speed --data $(DATA) --peer-python build/optimum/bin/python
 
-bench-onnx-quantized: $(VENV)/has-pretrained
+bench-onnx: $(VENV)/has-pretrained
+	$(BIN)/python benchmarks/onnx_resampling.py --rounds 7
+	$(BIN)/python benchmarks/onnx_recurrent.py
 	$(BIN)/python benchmarks/onnx_quantized.py
 
 bench-onnx-resampling: $(VENV)/has-pretrained

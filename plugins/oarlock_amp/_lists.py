@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 _CONVOLUTION = "conv2d conv2d_input_grad conv2d_weight_grad"
 _INTERPOLATIONS = "nearest linear bilinear trilinear bicubic"
-_WHITE = f"matmul linear attention conv2d_transpose {_CONVOLUTION}"
+_WHITE = f"matmul linear attention oarlock.conv2d_transpose {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
-    "embedding quant.linear quant.conv2d recurrence recurrence_history recurrence_grad"
+    "embedding quant.linear quant.conv2d oarlock.recurrence oarlock.recurrence_history "
+    "oarlock.recurrence_grad"
 )
 
 # Paddle's names, where they differ or stand for several of oarlock's ops.
@@ -25,8 +26,10 @@ _PADDLE_NAMES = {
     **dict.fromkeys(("lookup_table", "lookup_table_v2"), "embedding"),
     **dict.fromkeys(("softmax_with_cross_entropy", "cross_entropy"), "log_softmax"),
     **{f"reduce_{name}": name for name in ("sum", "mean", "max")},
-    **{f"{mode}_interp{v}": "resize" for mode in _INTERPOLATIONS.split() for v in ("", "_v2")},
+    **{f"{mode}_interp{v}": "oarlock.resize" for mode in _INTERPOLATIONS.split() for v in ("", "_v2")},
     "conv2d": _CONVOLUTION,
+    "conv2d_transpose": "oarlock.conv2d_transpose",
+    "rnn": "oarlock.recurrence oarlock.recurrence_history oarlock.recurrence_grad",
     "linear_v2": "linear",
     "pool2d": "max_pool2d unfold",
     "elementwise_add": "add",

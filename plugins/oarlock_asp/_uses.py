@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from oarlock_asp._views import View
 
 _TRANSPOSES = ("transpose_x", "transpose_y")
-_CONVOLUTIONS = ("conv2d", "conv2d_transpose")
+_CONVOLUTIONS = ("conv2d", "oarlock.conv2d_transpose")
 _REORDERINGS = ("reshape", "transpose", "broadcast_to", "slice", "split", "concat", "gather")
 
 
@@ -51,7 +51,7 @@ class Use:
     @property
     def is_transposed(self) -> bool:
         """Whether it is a transposed convolution."""
-        return self.node.op.name == "conv2d_transpose"
+        return self.node.op.name == "oarlock.conv2d_transpose"
 
     @property
     def reads_columns(self) -> bool:

@@ -64,7 +64,7 @@ class _Uses:
         for use in uses_in(program.nodes, views):
             self.products.setdefault(program.var(use.view.variable.name), []).append(use)
         for node in program.nodes:
-            for value in node.inputs if node.op.name == "recurrence" else ():
+            for value in node.inputs if node.op.name == "oarlock.recurrence" else ():
                 self.stacked.update(program.var(one.name) for one in views.variables_behind(value) or ())
             # ONNX has no op for an embedding, and gathers a matrix's rows.
             is_look_up = node.op.name in ("embedding", "gather") and node.attributes.get("axis", 0) == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from oarlock import hookimpl
-from oarlock_hub._missing import FOR_LOADING, missing
+from oarlock_hub._missing import missing
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 @hookimpl
 def oarlock_unavailable() -> str | None:
-    reason = missing("hub", *FOR_LOADING)
-    return reason and f"it serves compressed files, but cannot open Hub models, as {reason}"
+    """Serving needs one of these two. What else is missing is named when it is needed."""
+    return missing("serve", "PIL") and missing("hub", "tokenizers")
 
 
 @hookimpl

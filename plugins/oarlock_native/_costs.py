@@ -50,13 +50,16 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
     "matmul": _gemm,
     "linear": _gemm,
     "linear_grad": _gemm_gradients,
-    **dict.fromkeys(("recurrence", "recurrence_history", "recurrence_grad"), _recurrence),
+    **dict.fromkeys(
+        ("oarlock.recurrence", "oarlock.recurrence_history", "oarlock.recurrence_grad"), _recurrence
+    ),
     "attention": lambda inputs, result: 2 * _count(result) * int(inputs[1].shape[-2]),
     "conv2d": lambda inputs, result: _convolution(result, inputs[1]),
     "conv2d_input_grad": lambda inputs, result: _convolution(inputs[0], inputs[1]),
-    "conv2d_transpose": lambda inputs, result: _convolution(inputs[0], inputs[1]),
+    "oarlock.conv2d_transpose": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     **dict.fromkeys(
-        ("resize", "resize_grad"), lambda inputs, result: 8 * (_count(inputs[0]) + _count(result))
+        ("oarlock.resize", "oarlock.resize_grad"),
+        lambda inputs, result: 8 * (_count(inputs[0]) + _count(result)),
     ),
     "conv2d_weight_grad": lambda inputs, result: _convolution(inputs[1], result),
     **dict.fromkeys(("max_pool2d", "max_pool2d_grad", "layer_norm", "layer_norm_grad"), _several_passes),

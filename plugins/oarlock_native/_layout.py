@@ -31,13 +31,13 @@ IMAGE_INPUTS = {
     "oarlock.packed_conv2d": 1,
     "quant.conv2d": 1,
     "quant.integer_conv2d": 1,
-    "conv2d_transpose": 1,
+    "oarlock.conv2d_transpose": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
 }
-_WEIGHTED = ("conv2d", "conv2d_transpose")
+_WEIGHTED = ("conv2d", "oarlock.conv2d_transpose")
 
 
 class _Twin(NamedTuple):
@@ -138,7 +138,11 @@ class _Rewriter:
             self.nodes.append(
                 attrs.evolve(node, inputs=tuple(inputs), outputs=outputs, attributes=attributes)
             )
-        elif name in ("resize", "resize_grad") and twins and _keeps_axes_in_order(node, twins[0].order):
+        elif (
+            name in ("oarlock.resize", "oarlock.resize_grad")
+            and twins
+            and _keeps_axes_in_order(node, twins[0].order)
+        ):
             value, order = twins[0]
             axes = tuple((order.index(axis), *rest) for axis, *rest in node.attributes["axes"])
             self._emit(node, [value], self._new(node, order), axes=axes)

@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 
 _FLOAT32 = np.dtype("float32")
 _WIDENED = {"matmul", "linear", "sum", "max", "max_pool2d", "max_pool2d_grad"}
-_WIDENED |= {"conv2d", "conv2d_input_grad", "conv2d_weight_grad", "conv2d_transpose", "resize", "resize_grad"}
+_WIDENED |= {
+    "conv2d",
+    "conv2d_input_grad",
+    "conv2d_weight_grad",
+    "oarlock.conv2d_transpose",
+    "oarlock.resize",
+    "oarlock.resize_grad",
+}
 
 
 def _wide(value: Value) -> Value:

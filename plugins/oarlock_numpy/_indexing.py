@@ -96,5 +96,4 @@ def indexing_kernels(xp: Any) -> dict[str, Kernel]:
         "one_hot": one_hot,
         "argsort": argsort,
         "nonzero": lambda x: xp.argwhere(x != 0).astype("int64", order="C"),
-        "sizes": lambda counts: [xp.empty((max(int(counts[at]), 0), 0), bool) for at in range(len(counts))],
     }

@@ -118,7 +118,7 @@ class Sites:
         for node in flow.program.nodes:
             if node.op.name in ("matmul", "linear", "conv2d") and not flow.is_constant(node.outputs[0]):
                 self._visit(node)
-            elif node.op.name == "conv2d_transpose":
+            elif node.op.name == "oarlock.conv2d_transpose":
                 reason = "a transposed convolution, which has no int8 kernel"
                 self.refusals.update(dict.fromkeys(flow.weights(node.inputs[1]), reason))
             for place, _ in recurrent_products(node):

@@ -114,7 +114,7 @@ ONE_HOT = built_in(Op("one_hot", _infer_one_hot))
 ARGSORT = built_in(Op("argsort", _infer_argsort))
 """Stable in both directions. NaN counts as the largest."""
 NONZERO = built_in(Op("nonzero", _infer_nonzero, traits={"data_sized"}))
-SIZES = built_in(Op("sizes", _infer_sizes, traits={"data_sized"}))
+SIZES = built_in(Op("oarlock.sizes", _infer_sizes, traits={"data_sized"}))
 """For each count, an empty tensor with that many rows: none if it is negative."""
 
 

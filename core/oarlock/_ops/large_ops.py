@@ -29,7 +29,7 @@ _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs 
     "conv2d": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
-    "conv2d_transpose": 1,
+    "oarlock.conv2d_transpose": 1,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
 }

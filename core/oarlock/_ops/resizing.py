@@ -110,10 +110,10 @@ def _grad_gradient(context: GradientContext, grad: Tensor) -> list[Tensor]:
     return [RESIZE(grad, **{name: one for name, one in context.attributes.items() if name != "lengths"})]
 
 
-RESIZE = built_in(Op("resize", _infer, _gradient, saves="nothing", decomposition=_parts))
+RESIZE = built_in(Op("oarlock.resize", _infer, _gradient, saves="nothing", decomposition=_parts))
 """`axes` has the fields of a `ResizedAxis` for each, and the other attributes are those of `Resampling`."""
 RESIZE_GRAD = built_in(
-    Op("resize_grad", _infer_grad, _grad_gradient, saves="nothing", decomposition=_grad_parts)
+    Op("oarlock.resize_grad", _infer_grad, _grad_gradient, saves="nothing", decomposition=_grad_parts)
 )
 
 

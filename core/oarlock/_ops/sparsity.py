@@ -211,7 +211,7 @@ def product_weight(node: Node) -> tuple[Value, int] | None:
 
 def convolution_weight(node: Node) -> tuple[Value, int] | None:
     """If `node` convolves with a variable: that weight, and the axis of its input channels."""
-    axis = {"conv2d": 1, "conv2d_transpose": 0}.get(node.op.name)
+    axis = {"conv2d": 1, "oarlock.conv2d_transpose": 0}.get(node.op.name)
     return (node.inputs[1], axis) if axis is not None and node.inputs[1].kind == "state" else None
 
 

@@ -184,7 +184,12 @@ def _transposed_gradient(context: GradientContext, grad: Tensor) -> list[Tensor 
 
 
 CONV_TRANSPOSE = built_in(
-    Op("conv2d_transpose", _infer_transposed, _transposed_gradient, decomposition=_decompose_transposed)
+    Op(
+        "oarlock.conv2d_transpose",
+        _infer_transposed,
+        _transposed_gradient,
+        decomposition=_decompose_transposed,
+    )
 )
 """The weight is `[channels, outputs / groups, height, width]`. `padding` cuts the result, or extends it with
 zeros where it is negative."""

@@ -54,7 +54,8 @@ def describe(repository: Repository, module: Any = None) -> Description:
     config = _config(repository) if module is None else module.config
     names = config.architectures if module is None else [one.__name__ for one in type(module).__mro__[:-1]]
     has_images = any(repository.json(name) for name in ("preprocessor_config.json", "processor_config.json"))
-    has_images |= config.model_type == "timm_wrapper"
+    if config.model_type == "timm_wrapper":  # whose config names no class
+        has_images, names = True, names or ["ForImageClassification" if config.num_labels else "Model"]
     task = _task(
         repository.name, names or ["Model"], config, has_images, module is None and Head.pools(repository)
     )

@@ -82,7 +82,10 @@ def _from_pretrained(maker: Any, repository: Repository) -> tuple[Any, list[str]
 
 def in_torch(module: Any, description: Description) -> TorchModel:
     serving = description.serving
-    part = module if serving.task in _CLASSES else module.base_model
+    has_spare_head = serving.task not in _CLASSES and isinstance(
+        module.base_model, transformers.PreTrainedModel
+    )
+    part = module.base_model if has_spare_head else module
     accepted = inspect.signature(part.forward).parameters
     options = {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
 

@@ -80,7 +80,13 @@ class PretrainedSource:
         """This also settles `file`."""
         original, may_be_published = self._in_torch(), self._module is None and not self._keeps_weights
         published = self._repository.published_onnx() if may_be_published else None
-        probes = self._probes(original.inputs, original) if original else []
+        try:
+            probes = self._probes(original.inputs, original) if original else []
+        except (IndexError, KeyError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"{self.name} does not run as a model for {self._description.serving.task} ({error!r}). Build "
+                "it in Python, and give oarlock.hub.load the module with an input_spec"
+            ) from error
         if published is not None:
             try:
                 layer, self.file = self._published(published, probes), published

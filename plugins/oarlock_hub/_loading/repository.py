@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from logging import ERROR
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -76,7 +77,7 @@ class Repository:
 
         # It warns of patterns that match nothing, and only weights take long enough for a progress bar.
         level, hides = logging.get_verbosity(), CONFIG in patterns and not are_progress_bars_disabled()
-        logging.set_verbosity(logging.ERROR)
+        logging.set_verbosity(ERROR)
         try:
             with (
                 _explained(self.name, self.commit),

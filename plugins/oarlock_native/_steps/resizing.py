@@ -59,7 +59,10 @@ class ResizeStep(Step):
 
     @staticmethod
     def supports(node: Node) -> bool:
-        return node.op.name in ("resize", "resize_grad") and node.inputs[0].spec.dtype == "float32"
+        return (
+            node.op.name in ("oarlock.resize", "oarlock.resize_grad")
+            and node.inputs[0].spec.dtype == "float32"
+        )
 
     def launches(self, lowering: Lowering) -> list[Launch]:
         (given,), (result,), options = self.node.inputs, self.node.outputs, dict(self.node.attributes)

@@ -33,7 +33,11 @@ class TransposedConvolutionStep(GemmStep):
 
     @staticmethod
     def supports(node: Node) -> bool:
-        return node.op.name == "conv2d_transpose" and node.attributes["groups"] == 1 and is_supported(node)
+        return (
+            node.op.name == "oarlock.conv2d_transpose"
+            and node.attributes["groups"] == 1
+            and is_supported(node)
+        )
 
     def pattern_of_values(self, state: Mapping[Value, Storage]) -> NMPattern | None:
         weight = self.node.inputs[1]

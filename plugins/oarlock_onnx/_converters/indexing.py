@@ -8,7 +8,7 @@ import numpy as np
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import find_op, require_at_least
+from oarlock.extension.ops import find_op, require_shape
 from oarlock_onnx._converters.movement import axis_of, reshaped
 from oarlock_onnx._converters.precision import widened
 from oarlock_onnx._converters.registry import converts
@@ -98,7 +98,9 @@ def _one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> 
 
 @converts("TopK", "k", rounds_once=True)
 def _top(x: Tensor, k: list[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
-    require_at_least(x.spec.shape[axis], k[0], f"it takes the top {k[0]} of fewer")
+    shape = list(x.spec.shape)
+    shape[axis] = k[0]
     order = x.argsort(axis, descending=bool(largest), stable=True)
     positions = order if k[0] == x.spec.shape[axis] else oarlock.slice(order, [axis], [0], k)
+    positions = require_shape(positions, tuple(shape), f"it takes the top {k[0]} of fewer")
     return [x.take_along_axis(positions, axis), positions]

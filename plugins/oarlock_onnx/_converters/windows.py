@@ -13,7 +13,7 @@ from oarlock_onnx._converters.registry import converts
 from oarlock_onnx._errors import UnsupportedModelError
 
 _CONV, _MAX_POOL, _UNFOLD = map(find_op, ("conv2d", "max_pool2d", "unfold"))
-_CONV_TRANSPOSE = find_op("conv2d_transpose")
+_CONV_TRANSPOSE = find_op("oarlock.conv2d_transpose")
 Counts = list[int] | None
 
 

@@ -74,7 +74,7 @@ def _nonzero(graph: Builder, node: Node, x: str) -> str:
     return graph.op("Transpose", graph.op("NonZero", graph.cast(x, "bool")))
 
 
-@emits("sizes")
+@emits("oarlock.sizes")
 def _sizes(graph: Builder, node: Node, counts: str) -> list[str]:
     shapes = (
         graph.op("Concat", graph.op("Gather", counts, graph.sizes([at])), graph.sizes([0]), axis=0)

@@ -75,7 +75,7 @@ def convolution(
     return graph.op("Conv", x, weight, *bias, strides=stride, dilations=dilation, pads=pads, group=groups)
 
 
-@emits("conv2d_transpose")
+@emits("oarlock.conv2d_transpose")
 def _transposed_convolution(
     graph: Builder,
     node: Node,

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _MOVES = "broadcast_to cast concat copy embedding gather nonzero reshape scatter slice split transpose"
 _ONE_STEP = (
-    "abs add conv2d conv2d_transpose cos divide equal erf exp floor less_equal less_than log matmul max "
+    "oarlock.conv2d_transpose "
+    "abs add conv2d cos divide equal erf exp floor less_equal less_than log matmul max "
     "max_pool2d maximum minimum multiply neg not_equal pow power relu sigmoid sin sqrt subtract tanh where"
 )
 

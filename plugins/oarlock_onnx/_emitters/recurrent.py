@@ -26,7 +26,7 @@ def with_input_products(nodes: Sequence[Node], outputs: Collection[Value]) -> li
     makers = {value: node for node in nodes for value in node.outputs}
     joined, absorbed = [], set()
     for node in nodes:
-        product = makers.get(node.inputs[0]) if node.op.name == "recurrence" else None
+        product = makers.get(node.inputs[0]) if node.op.name == "oarlock.recurrence" else None
         if product and _is_input_product(product):
             x, weight = product.inputs
             node = attrs.evolve(node, inputs=(x, *node.inputs[1:], weight))
@@ -41,7 +41,7 @@ def _is_input_product(node: Node) -> bool:
     return node.op.name == "matmul" and flips == [False, True] and len(node.inputs[1].spec.shape) == 2
 
 
-@emits("recurrence")
+@emits("oarlock.recurrence")
 def _recurrence(graph: Builder, node: Node, *inputs: str, **attributes: Any) -> list[str]:
     scan, dtype = scan_of(node), node.inputs[0].spec.dtype
     assert scan is not None

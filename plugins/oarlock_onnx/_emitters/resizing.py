@@ -60,7 +60,7 @@ def _coordinates(axes: list[ResizedAxis], lengths: list[Size], method: Resamplin
     )
 
 
-@emits("resize")
+@emits("oarlock.resize")
 def _resize(graph: Builder, node: Node, x: str, *, axes: Any, **options: Any) -> str | None:
     (shape, dtype), method = node.inputs[0].spec, Resampling(**options)
     listed = [ResizedAxis(*one) for one in axes]

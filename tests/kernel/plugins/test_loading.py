@@ -69,7 +69,7 @@ def test_a_strangers_plugin_loads_like_ours_in_order_of_name(install):
     with isolated():
         assert gradient_of_identity() == 2
         names = " ".join(record.name for record in list_plugins())
-        assert names == "amp asp compress cuda doubler mpi native numpy onnx quant runner startup"
+        assert names == "amp asp compress cuda doubler hub mpi native numpy onnx quant runner startup"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_broken_plugin_warns_once_and_the_rest_load(source, cause, install, mo
         assert len(warned) == 1
         oarlock.jit.save(oarlock.nn.Tanh(), tmp_path / "model", [oarlock.ones([1])])
         states = [record.state for record in list_plugins() if record.name != "cuda"]  # which needs a card
-    assert states == ["active"] * 2 + ["failed"] + ["active"] * 8
+    assert states == ["active"] * 2 + ["failed"] + ["active"] * 9
     monkeypatch.setenv("OARLOCK_STRICT", "1")
     with isolated(), pytest.raises(RuntimeError, match="stranger"):
         oarlock.ones([1])

@@ -27,7 +27,7 @@ def test_any_transposed_convolution(size, window, stride, dilation, down, across
 
     def function(x, weight):
         x.stop_gradient = weight.stop_gradient = False
-        result = find_op("conv2d_transpose")(x, weight, **options)
+        result = find_op("oarlock.conv2d_transpose")(x, weight, **options)
         return [result, *oarlock.grad(result.square().sum(), [x, weight])]
 
     plan = assert_as_on_numpy(function, normal(2, channels[0], *size), normal(*channels, *window))

@@ -93,7 +93,7 @@ def test_old_opsets_keep_their_meaning(opset, node, scales, path):
 def test_sizes_that_pass_through_floats_are_still_folded(arithmetic, path):
     start = "s = Shape(x) f = Cast<to = 1>(s) k = Constant<value_floats = [1.0, 1.0, 1.5, 2.0]>()"
     model = check(path, f"{IMAGES} {{ {start} {arithmetic} }}")
-    assert [node.op.name for node in model.program().nodes] == ["resize"]
+    assert [node.op.name for node in model.program().nodes] == ["oarlock.resize"]
 
 
 def test_bytes_are_rounded_and_saturated(path):

@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 import attrs
+import numpy as np
 
 from oarlock._kernel.base.lru import LRU
 from oarlock._kernel.base.state import current_device, overriding, process, thread
@@ -41,13 +42,18 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         added = offers("oarlock_kernels", backend=backend)
-        self.kernels = _Kernels({**backend.kernels, **added})
+        self.kernels = _Kernels({"oarlock.sizes": self._sizes, **backend.kernels, **added})
         self.kernels.backend = backend.name
         self.added = frozenset(added)
         if unknown := self.added.difference(backend.kernels):
             _warn_of_misspelt(unknown, backend)
         # For each eager call that has been checked: its kernel, and its results' specs.
         self.calls: LRU[Hashable, tuple[Kernel | None, Spec | list[Spec]]] = LRU(4096)
+
+    def _sizes(self, counts: object) -> list[object]:
+        """They are read on the host whatever the device, so no backend needs a kernel for them."""
+        empties = (np.empty((max(count, 0), 0), bool) for count in self.backend.to_numpy(counts))
+        return list(map(self.backend.from_numpy, empties))
 
     @functools.cached_property
     def compiler(self) -> PlanCompiler | None:

@@ -22,7 +22,7 @@ _PEEPHOLES = "iof"
 
 
 class Cell(NamedTuple):
-    """The attributes of the op "recurrence".
+    """The attributes of the op "oarlock.recurrence".
 
     Attributes:
         gates: Their order in the weights: "h" for a simple RNN, "rzc" or "zrc" for a GRU, and any order of

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.program import Node
     from oarlock._kernel.ir.tensor import Tensor
 
-_FORWARD, _HISTORY, _BACKWARD = "recurrence", "recurrence_history", "recurrence_grad"
+_FORWARD, _HISTORY, _BACKWARD = "oarlock.recurrence", "oarlock.recurrence_history", "oarlock.recurrence_grad"
 _SIGMOID, _TANH = ("sigmoid", 0.0, 0.0), ("tanh", 0.0, 0.0)
 # By the number of gates: the usual activations, and the choices of optional inputs beside "active".
 _KINDS: dict[int, tuple[tuple[Activation, ...], list[set[str]]]] = {

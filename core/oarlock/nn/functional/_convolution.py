@@ -9,7 +9,7 @@ from oarlock import Tensor
 from oarlock.extension.ops import Shape, as_shape, find_op, in_float32, named, require_between
 from oarlock.nn.functional._geometry import Layout, Padding, Sizes
 
-_CONV, _CONV_TRANSPOSE = find_op("conv2d"), find_op("conv2d_transpose")
+_CONV, _CONV_TRANSPOSE = find_op("conv2d"), find_op("oarlock.conv2d_transpose")
 
 
 def _convolve(
@@ -133,7 +133,7 @@ def _convolve_transposed(
     return layout.leave(result)
 
 
-@in_float32(like="conv2d_transpose")
+@in_float32(like="oarlock.conv2d_transpose")
 def _transposed_with_bias(x: Tensor, weight: Tensor, bias: Tensor, options: dict[str, Any]) -> Tensor:
     return _CONV_TRANSPOSE(x, weight, **options) + bias.reshape([-1, 1, 1])
 

@@ -84,8 +84,8 @@ class PretrainedSource:
             probes = self._probes(original.inputs, original) if original else []
         except (IndexError, KeyError, RuntimeError, TypeError) as error:
             raise ValueError(
-                f"{self.name} does not run as a model for {self._description.serving.task} ({error!r}). Build "
-                "it in Python, and give oarlock.hub.load the module with an input_spec"
+                f"{self.name} does not run as a model for {self._description.serving.task} ({error!r}). "
+                "Build it in Python, and give oarlock.hub.load the module with an input_spec"
             ) from error
         if published is not None:
             try:

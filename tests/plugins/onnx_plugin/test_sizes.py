@@ -140,3 +140,11 @@ def test_arithmetic_is_along_its_axis_before_opset_7(path):
 def test_hardmax_flattens_before_opset_13(path, axis):
     write_graph(path, f"g (float[2, 3, 4] x) => (float[2, 3, 4] y) {{ y = Hardmax{axis}(x) }}", opset=11)
     agree(load(path), path, x=normal(2, 3, 4))
+
+
+def test_the_top_of_too_few_is_an_error(path):
+    text = "top (float[n] x) => (float[k] v, int64[k] i) { v, i = TopK(x, count) }"
+    model = load(write_graph(path, text, count=np.array([3])))
+    assert model(np.arange(5, dtype="float32"))[0].numpy().tolist() == [4, 3, 2]
+    with pytest.raises(ValueError, match="the top 3 of fewer"):
+        model(np.ones(2, "float32"))

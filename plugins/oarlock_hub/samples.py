@@ -37,11 +37,17 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".parquet", ".gz")  # which get advice
 
 
 def origin_of(model: TranslatedLayer) -> dict[str, Any]:
-    """Its `task`, `source` and `revision`, if it came from a Hugging Face model."""
+    """Its `task`, `source`, `revision` and any classes' `activation`, if it came from Hugging Face."""
     if _serving.KEY not in model.metadata:
         return {}
     serving = Serving.of(model)
-    return {"task": serving.task, "source": serving.source, "revision": serving.revision}
+    activation = serving.activation if serving.labels else None
+    return {
+        "task": serving.task,
+        "source": serving.source,
+        "revision": serving.revision,
+        "activation": activation,
+    }
 
 
 def is_raw(source: object) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from oarlock.extension.ops import Dim, is_float
 from oarlock_compress._samples.batching import count_of, is_close, outputs_of
 from oarlock_compress._samples.inputs import cache_sizes, token_input
+from oarlock_hub.samples import origin_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -65,6 +66,8 @@ def find_outputs(model: TranslatedLayer, batcher: Batcher, samples: Arrays) -> l
         is_probability = is_float(result.dtype) and result.ndim > 1 and _sums_to_one(result)
         if _predicts_tokens(model, index, batch, result):
             kind = "tokens"
+        elif origin_of(model).get("activation") in ("sigmoid", "none"):  # its scores do not compete
+            kind = "values"
         else:
             kind = _kind(name, _last_op(value, makers, fitted), result, has_positions, is_probability)
         found.append(Output(index, name, kind, has_positions, is_probability))

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock_hub._texts import CACHE, Tokenizer, padded
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Sequence
+    from collections.abc import Callable, Sequence
     from pathlib import Path
 
     from numpy.typing import NDArray
@@ -53,14 +53,6 @@ def _continued(feed: Arrays, outputs: Arrays, count: int) -> Arrays:
     }
     step["attention_mask"] = np.ones_like(feed["attention_mask"], shape=(2, past + count))
     return step | {name: step[name] + past for name in {"position_ids"} & set(step)}
-
-
-def with_defaults(feed: Arrays, names: Collection[str]) -> Arrays:
-    """With inputs that a file takes although transformers needs none."""
-    if "input_ids" not in feed or not {"position_ids", "token_type_ids"}.issuperset(names):
-        raise ValueError(f"it has the inputs {sorted(names)}")
-    zeros = np.zeros_like(feed["input_ids"])
-    return {"token_type_ids": zeros, "position_ids": zeros + np.arange(zeros.shape[1])} | feed
 
 
 def random_probes(specs: Sequence[InputSpec], reference: Reference) -> Probes:

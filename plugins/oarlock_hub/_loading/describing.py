@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import attrs
-import numpy as np
 import transformers
 
 from oarlock_hub import _serving
-from oarlock_hub._images import pixels
 from oarlock_hub._loading.pooling import Head
-from oarlock_hub._missing import require
-from oarlock_hub._serving import ImageSettings, Serving, TextSettings
+from oarlock_hub._loading.preprocessing import image_settings, text_settings
+from oarlock_hub._loading.repository import LOCAL, OTHERWISE
+from oarlock_hub._serving import Serving
 
 if TYPE_CHECKING:
     from oarlock_hub._loading.repository import Repository
@@ -30,9 +28,6 @@ _TASKS = {
     "Model": _serving.EMBEDDINGS,
 }
 _LABELLED = (_serving.TEXT_CLASSIFICATION, _serving.TOKEN_CLASSIFICATION, _serving.IMAGE_CLASSIFICATION)
-_UNLIMITED = 1 << 20  # tokens; transformers writes a larger number for a tokenizer without a limit
-_LOCAL = {"trust_remote_code": False, "local_files_only": True}
-_OTHERWISE = "Build it in Python, and give oarlock.hub.load the module with an input_spec"
 
 
 @attrs.frozen
@@ -66,9 +61,9 @@ def describe(repository: Repository, module: Any = None) -> Description:
     )
     if task in (_serving.IMAGE_CLASSIFICATION, _serving.IMAGE_EMBEDDINGS):
         return Description(
-            attrs.evolve(serving, image=_image_settings(repository)), config, ["pixel_values"], None
+            attrs.evolve(serving, image=image_settings(repository)), config, ["pixel_values"], None
         )
-    text, inputs = _text_settings(repository, config, task)
+    text, inputs = text_settings(repository, config, task)
     head = Head(repository) if task == _serving.EMBEDDINGS else None
     if head is not None:
         text = attrs.evolve(text, pools_prompt=head.pools_prompt)
@@ -81,12 +76,12 @@ def _config(repository: Repository) -> Any:
     is_known = all(hasattr(transformers, name) for name in stated.get("architectures") or ["?"])
     if stated.get("auto_map") and not is_known:
         raise ValueError(
-            f"{repository.name} needs code from its repository, which oarlock never runs. If you trust it: "
-            f"{_OTHERWISE.lower()}"
+            f"{repository.name} needs code from its repository, which oarlock never runs. If you trust that, "
+            "build the model in Python, and give oarlock.hub.load the module with an input_spec"
         )
     if stated.get("quantization_config"):
         raise ValueError(f"{repository.name} is quantized already; start from the original model")
-    return transformers.AutoConfig.from_pretrained(repository.folder, **_LOCAL)
+    return transformers.AutoConfig.from_pretrained(repository.folder, **LOCAL)
 
 
 def _task(name: str, architectures: list[str], config: Any, has_images: bool, is_pooled: bool) -> str:
@@ -101,7 +96,7 @@ def _task(name: str, architectures: list[str], config: Any, has_images: bool, is
         task = None
     if task is None:
         raise ValueError(
-            f"{name} is a {known[0]}, and oarlock knows those for {', '.join(_serving.OUTPUTS)}. {_OTHERWISE}"
+            f"{name} is a {known[0]}, and oarlock knows those for {', '.join(_serving.OUTPUTS)}. {OTHERWISE}"
         )
     return _serving.IMAGE_EMBEDDINGS if task == _serving.EMBEDDINGS and has_images else task
 
@@ -120,114 +115,10 @@ def _scoring(repository: Repository, task: str, config: Any, labels: list[str]) 
         if stated:
             name = stated.rpartition(".")[2]
             if name not in ("Identity", "Sigmoid"):
-                raise ValueError(f"{repository.name} scores with {stated}, which oarlock lacks. {_OTHERWISE}")
+                raise ValueError(f"{repository.name} scores with {stated}, which oarlock lacks. {OTHERWISE}")
             return _serving.RERANKING, "none" if name == "Identity" else "sigmoid"
         if labels == ["LABEL_0"] and problem != "regression":
             return _serving.RERANKING, "sigmoid"
     if problem == "regression":
         return task, "none"
     return task, "sigmoid" if len(labels) == 1 or problem == "multi_label_classification" else "softmax"
-
-
-def _text_settings(repository: Repository, config: Any, task: str) -> tuple[TextSettings, list[str]]:
-    from tokenizers import normalizers
-
-    names = ("tokenizer.json", "vocab.*", "*.model")
-    # Without these, transformers makes up a tokenizer that knows no words.
-    if not any(any(repository.folder.glob(name)) for name in names):
-        raise FileNotFoundError(
-            f"{repository.name} has no tokenizer; save one in its folder with save_pretrained"
-        )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repository.folder, **_LOCAL)
-    if (library := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        raise ValueError(
-            f"{repository.name}'s tokenizer is written in Python, so no file can carry it. {_OTHERWISE}"
-        )
-    own: Any = next(
-        filter(None, (repository.json(one.name) for one in repository.folder.glob("sentence_*_config.json"))),
-        {},
-    )
-    if own.get("do_lower_case"):
-        library.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase(), *filter(None, [library.normalizer])]
-        )
-    positions = getattr(config, "max_position_embeddings", None) or _UNLIMITED
-    if positions % 8 == 2:  # RoBERTa's kind starts counting after the padding's id
-        positions -= 2
-    prompts = repository.json("config_sentence_transformers.json")
-    pad_id = tokenizer.pad_token_id
-    if task == _serving.TEXT_GENERATION:
-        pad_id = pad_id or 0
-    elif "attention_mask" not in tokenizer.model_input_names:
-        pad_id = None
-    elif (
-        task in (_serving.TEXT_CLASSIFICATION, _serving.RERANKING)
-        and getattr(config, "pad_token_id", None) is not None
-    ):
-        pad_id = config.pad_token_id  # by which a decoder finds the last token
-    settings = TextSettings(
-        tokenizer=library.to_str(),
-        max_length=min(
-            own.get("max_seq_length") or tokenizer.model_max_length,
-            positions if positions > 0 else _UNLIMITED,
-        ),
-        pad_id=pad_id,
-        unknown_id=tokenizer.unk_token_id,
-        truncation_side=tokenizer.truncation_side,
-        prompts={name: one for name, one in (prompts.get("prompts") or {}).items() if one is not None},
-        default_prompt=prompts.get("default_prompt_name"),
-    )
-    return settings, list(tokenizer.model_input_names)
-
-
-def _image_settings(repository: Repository) -> ImageSettings:
-    """They are used only if they give the processor's own values."""
-    require("hub", "PIL")
-    from PIL import Image
-
-    processor = transformers.AutoImageProcessor.from_pretrained(repository.folder, **_LOCAL)
-    noise = np.random.default_rng(0).integers(0, 256, (9, 13, 3), np.uint8)
-    images = [
-        Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC) for size in ((501, 334), (190, 277))
-    ]
-    wanted = [np.asarray(processor(one, return_tensors="pt")["pixel_values"][0]) for one in images]
-    settings = _stated_settings(processor.to_dict(), list(wanted[0].shape[-2:]))
-    # torchvision's resizing rounds a little differently from Pillow's.
-    level = settings.rescale / min(settings.std)
-    for image, one in zip(images, wanted, strict=True):
-        if (got := pixels(image, settings)).shape != one.shape or not np.abs(got - one).mean() < level / 2:
-            raise ValueError(
-                f"{repository.name}'s {type(processor).__name__} does more than to resize, crop and "
-                f"normalise to one size. {_OTHERWISE}"
-            )
-    return settings
-
-
-def _stated_settings(stated: dict[str, Any], size: list[int]) -> ImageSettings:
-    if timm := stated.get("data_config"):
-        sides = [math.floor(one / timm["crop_pct"]) for one in size]
-        return ImageSettings(
-            resize=sides if timm.get("crop_mode") == "squash" else sides[:1],
-            resample={"nearest": 0, "lanczos": 1, "bilinear": 2}.get(timm["interpolation"], 3),
-            size=size,
-            rounds_margins=True,
-            rescale=1 / 255,
-            mean=list(timm["mean"]),
-            std=list(timm["std"]),
-        )
-    sizes = stated.get("size") or {}
-    resize = (
-        [sizes["height"], sizes["width"]] if sizes.get("height") else [sizes.get("shortest_edge") or size[0]]
-    )
-    if share := stated.get("crop_pct"):  # ConvNeXt's kind, which squashes large images in place of cropping
-        resize = size if resize[0] >= 384 else [int(one / share) for one in resize]
-    normalizes = stated.get("do_normalize")
-    return ImageSettings(
-        resize=resize,
-        resample=int(stated.get("resample", 2)),
-        size=size,
-        rescale=stated["rescale_factor"] if stated.get("do_rescale") else 1,
-        mean=np.ravel(stated["image_mean"] if normalizes else 0).tolist(),
-        std=np.ravel(stated["image_std"] if normalizes else 1).tolist(),
-        is_bgr=bool(stated.get("do_flip_channel_order")),
-    )

@@ -13,6 +13,7 @@ from oarlock.static import InputSpec
 from oarlock_hub import _serving
 from oarlock_hub._loading.checking import PRESENT
 from oarlock_hub._loading.exporting import TorchModel
+from oarlock_hub._loading.repository import LOCAL
 from oarlock_hub._texts import CACHE, INPUTS
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def load_module(repository: Repository, description: Description) -> Any:
 
 def _from_pretrained(maker: Any, repository: Repository) -> tuple[Any, list[str]]:
     """The module, and the weights that its files lack."""
-    options = {"dtype": "float32", "trust_remote_code": False, "local_files_only": True, "weights_only": True}
+    options = LOCAL | {"dtype": "float32", "weights_only": True}
     # Naming the implementations also keeps a config from asking for a kernel off the Hub, which is code.
     options |= {"output_loading_info": True, "experts_implementation": "eager"}
     try:

@@ -14,6 +14,7 @@ from oarlock_hub._loading import checking
 from oarlock_hub._loading.describing import describe
 from oarlock_hub._loading.exporting import exported
 from oarlock_hub._loading.originals import in_torch, load_module, without_chatter
+from oarlock_hub._loading.repository import OTHERWISE
 from oarlock_hub._loading.scratch import Scratch
 from oarlock_hub._loading.writing import HEAD, put_values, require_same_outputs, write_folder
 from oarlock_hub._texts import CACHE, INPUTS
@@ -80,16 +81,9 @@ class PretrainedSource:
         """This also settles `file`."""
         original, may_be_published = self._in_torch(), self._module is None and not self._keeps_weights
         published = self._repository.published_onnx() if may_be_published else None
-        try:
-            probes = self._probes(original.inputs, original) if original else []
-        except (IndexError, KeyError, RuntimeError, TypeError) as error:
-            raise ValueError(
-                f"{self.name} does not run as a model for {self._description.serving.task} ({error!r}). "
-                "Build it in Python, and give oarlock.hub.load the module with an input_spec"
-            ) from error
         if published is not None:
             try:
-                layer, self.file = self._published(published, probes), published
+                layer, self.file = self._published(published, original), published
             except (IndexError, ValueError) as error:
                 cause = " ".join(str(error).replace(str(published), "it").split())
                 fault = f"the ONNX file of {self.name} cannot be used ({cause})"
@@ -100,12 +94,13 @@ class PretrainedSource:
                 return layer
         if original is None:
             raise FileNotFoundError(f"{self.name} has no weights: no model.safetensors or onnx/model.onnx")
+        probes = self._probes(original.inputs, original)
         file = self._scratch.path / "model.onnx"
         layer, self.file = exported(original, self.name, probes, file, self._keeps_weights), file
         return layer
 
-    def _published(self, file: Path, probes: checking.Probes) -> TranslatedLayer:
-        """Without torch's `probes`, the file is its own source, as onnxruntime runs it."""
+    def _published(self, file: Path, original: TorchModel | None) -> TranslatedLayer:
+        """Without an `original`, the file is its own source, as onnxruntime runs it."""
         layer = _with_usual_names(oarlock.onnx.load(file))
         largest = max(layer.state_dict().values(), key=lambda one: int(one.size), default=None)
         if largest is not None and largest.dtype != "float32":
@@ -115,17 +110,24 @@ class PretrainedSource:
             raise ValueError(f"it has the input {strange[0]!r}")
         if missing := set(_serving.OUTPUTS[self._description.serving.task]) - set(layer.output_names):
             raise ValueError(f"it lacks the outputs {sorted(missing)}")
-        if not probes:
+        if original is None:
             probes = self._probes(self._specs(layer), checking.in_onnxruntime(file, layer.output_names))
-        elif extra := names - set(probes[0][0]):
-            probes = [(checking.with_defaults(feed, extra), wanted) for feed, wanted in probes]
+        else:  # each takes its own inputs, which the other may lack
+            specs = {spec.name: spec for spec in (*self._specs(layer), *original.inputs)}
+            probes = self._probes(list(specs.values()), original)
         checking.require_agreement(layer, probes)
         return layer
 
     def _probes(self, specs: Sequence[InputSpec], reference: checking.Reference) -> checking.Probes:
-        if (text := self._description.serving.text) is None:
-            return checking.random_probes(specs, reference)
-        return checking.text_probes(text, specs, reference)
+        serving = self._description.serving
+        try:
+            if serving.text is None:
+                return checking.random_probes(specs, reference)
+            return checking.text_probes(serving.text, specs, reference)
+        except (IndexError, KeyError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"{self.name} does not run as a model for {serving.task} ({error!r}). {OTHERWISE}"
+            ) from error
 
     def _specs(self, layer: TranslatedLayer) -> list[InputSpec]:
         """A published file may leave free what the image settings fix."""
@@ -150,10 +152,8 @@ class PretrainedSource:
 
         layer.register_forward_post_hook(chosen)
         model = translate(layer, self._specs(layer), source=self.name)
-        # A name tells `compress` how to judge an output: scores that do not compete have no top choice.
-        is_scored = serving.labels and serving.activation != "softmax"
         is_embedding = serving.task in (_serving.EMBEDDINGS, _serving.IMAGE_EMBEDDINGS)
-        model.output_names = ["embedding"] if is_embedding else ["scores"] if is_scored else kept
+        model.output_names = ["embedding"] if is_embedding else kept
         serving.store_in(model)
         return model
 

@@ -33,6 +33,10 @@ DESCRIPTIONS = (
 )
 """The small files that say what a model is. Nothing that can hold code is ever fetched."""
 
+LOCAL = {"trust_remote_code": False, "local_files_only": True}
+"""What transformers is told whenever it reads a repository."""
+OTHERWISE = "Build it in Python, and give oarlock.hub.load the module with an input_spec"
+
 _WEIGHTS = (
     ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors"),
     ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),

@@ -26,7 +26,7 @@ SUFFIXES = (*_JSON, *_TABLES, *_TEXT)
 _USUAL = {
     _serving.EMBEDDINGS: headings.PAIRS + headings.TEXTS,
     _serving.TEXT_CLASSIFICATION: headings.PAIRS + headings.TEXTS,
-    _serving.RERANKING: headings.PAIRS + headings.TEXTS,
+    _serving.RERANKING: headings.PAIRS + headings.QUERIES + headings.TEXTS,
     _serving.QUESTION_ANSWERING: headings.QUESTIONS,
     _serving.IMAGE_CLASSIFICATION: headings.IMAGES,
     _serving.IMAGE_EMBEDDINGS: headings.IMAGES,

@@ -17,8 +17,8 @@ PAIRS = (
     ("premise", "hypothesis"),
     ("query", "document"),
     ("query", "passage"),
-    ("query", "text"),
 )
+QUERIES = (("query", "text"),)  # for other tasks, such a query only says where the text was found
 QUESTIONS = (("question", "context"),)
 IMAGES = tuple((name,) for name in ("file_name", "filename", "file", "path", "image"))
 LABELS = ("label", "labels", "score", "class")

@@ -69,6 +69,8 @@ def test_quotation_marks_in_a_data_set_are_text(second):
 def test_pairs_and_long_texts():
     assert read("a.csv", "sentence2,sentence1,score\nb,a,2.5\n") == [("a", "b", "2.5")]
     assert read("a.csv", f"q,c\na,{'b' * 200_000}\n", ["q", "c"]) == [("a", "b" * 200_000, None)]
+    assert read("a.csv", "query,text\nNO_QUERY,good\n", ()) == [("good", None)]
+    assert read("a.csv", "query,text\nfilm,good\n", (), task="reranking") == [("film", "good", None)]
     assert read("a.csv", "text\na; b\nc; d\n", ()) == [("a; b", None), ("c; d", None)]
 
 
@@ -241,6 +243,12 @@ def test_metrics_read_a_tables_labels():
     )
     figures = json.loads(result.stdout)["agreement"][0]["figures"]
     assert {one["name"]: one["value"] for one in figures}["Spearman before"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("activation", "kind"), [("softmax", "choices"), ("sigmoid", "values")])
+def test_labels_that_stand_alone_have_no_top_choice(activation, kind):
+    (model := text_model("text-classification")).metadata["serving"]["activation"] = activation
+    assert oarlock.compress(model, sentences(60), recipe="int8", budget=0.5).report.agreement[0].kind == kind
 
 
 def test_a_huge_file_is_sampled_throughout(monkeypatch):

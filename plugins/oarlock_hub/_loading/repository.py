@@ -79,8 +79,9 @@ class Repository:
         from huggingface_hub import logging
         from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
-        # It warns of patterns that match nothing, and only weights take long enough for a progress bar.
-        level, hides = logging.get_verbosity(), CONFIG in patterns and not are_progress_bars_disabled()
+        # It warns of patterns that match nothing, and only new weights take long enough for a progress bar.
+        is_quick = CONFIG in patterns or any((self.folder / name).exists() for name in patterns[:2])
+        level, hides = logging.get_verbosity(), is_quick and not are_progress_bars_disabled()
         logging.set_verbosity(ERROR)
         try:
             with (

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import oarlock
 from oarlock.extension.files import copy_permissions
 from oarlock_hub._loading.checking import require_agreement
-from oarlock_hub._loading.repository import DESCRIPTIONS
+from oarlock_hub._loading.repository import CONFIG, DESCRIPTIONS
 
 if TYPE_CHECKING:
     from oarlock.jit import TranslatedLayer
@@ -76,6 +76,8 @@ def write_folder(repository: Repository, original: TorchModel, values: Arrays, p
                     if key.startswith(stem)
                 }
                 save_file(own, draft / stem.split(".")[1] / "model.safetensors")
+        for file in draft.rglob("*.safetensors"):  # which their writer makes private, whatever the umask
+            shutil.copymode(draft / CONFIG, file)
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -196,6 +196,7 @@ def test_a_folder_with_zeros_loads_in_sentence_transformers(sentence_model, job)
     for output in ("pruned", "pruned.oarlock"):
         command(f"{job} model --calibration texts.txt --prune-output-layer -o {output}")
     loaded = SentenceTransformer("pruned")
+    assert len({one.stat().st_mode for one in Path("pruned").rglob("*.*")}) == 1
     weights = [
         one.detach().numpy()
         for name, one in loaded.named_parameters()

@@ -46,7 +46,8 @@ class Tokenizer:
         require("serve", "tokenizers")
         import tokenizers
 
-        self.settings = settings
+        if not hasattr(tokenizers.Tokenizer, "enable_truncation"):
+            raise ImportError("this needs a version of tokenizers before 1: pip install 'oarlock[serve]'")
         try:
             self.library: Any = tokenizers.Tokenizer.from_str(settings.tokenizer)
         except Exception as error:  # it raises no narrower kind

@@ -39,6 +39,7 @@ class TextSettings:
     Attributes:
         tokenizer: The text of a `tokenizer.json`.
         pad_id: `None` if texts cannot be padded, so that only those of one length share a batch.
+        counted_id: A token that the texts of a batch must have equally often.
         default_prompt: The key in `prompts` of what goes before each text.
         pools_prompt: Whether a prompt's tokens count in the pooling.
     """
@@ -46,6 +47,7 @@ class TextSettings:
     tokenizer: str = attrs.field(repr=False)
     max_length: int
     pad_id: int | None
+    counted_id: int | None = None
     unknown_id: int | None = None
     truncation_side: str = "right"
     prompts: dict[str, str] = attrs.field(factory=dict)

@@ -28,7 +28,7 @@ _LONGEST_PROBE = 300  # tokens: more than the local attention windows of encoder
 _SENTENCE = "Two rowers left the harbour of Bergen at dawn, and by noon the wind had turned against them. "
 _TEXTS: list[list[Any]] = [
     [_SENTENCE[:40], _SENTENCE[:22]],
-    [("Who left?", _SENTENCE), "Yes.", _SENTENCE],
+    [("Who left?", _SENTENCE), ("Yes.", "No."), (_SENTENCE, _SENTENCE[:22])],
     [_SENTENCE * 20],
 ]
 _FREE_SIZES = ((2, 32), (3, 64))  # of a first axis, and of any other

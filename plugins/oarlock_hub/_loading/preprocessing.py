@@ -65,6 +65,8 @@ def text_settings(repository: Repository, config: Any, task: str) -> tuple[TextS
             positions if positions > 0 else _UNLIMITED,
         ),
         pad_id=pad_id,
+        # BART's kind classifies by the last end token, and finds that for a whole batch at once.
+        counted_id=config.eos_token_id if config.is_encoder_decoder else None,
         unknown_id=tokenizer.unk_token_id,
         truncation_side=tokenizer.truncation_side,
         prompts={name: one for name, one in (prompts.get("prompts") or {}).items() if one is not None},

@@ -124,7 +124,7 @@ class PretrainedSource:
             if serving.text is None:
                 return checking.random_probes(specs, reference)
             return checking.text_probes(serving.text, specs, reference)
-        except (IndexError, KeyError, RuntimeError, TypeError) as error:
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{self.name} does not run as a model for {serving.task} ({error!r}). {OTHERWISE}"
             ) from error

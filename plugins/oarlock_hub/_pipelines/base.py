@@ -93,11 +93,17 @@ class TextPipeline(Pipeline):
     def _outputs(self, rows: Sequence[Tokens], batch_size: int | None) -> list[list[NDArray[Any]]]:
         """For each row, its part of each output."""
         found: list[list[NDArray[Any]]] = [[] for _ in rows]
-        pad_id, plan = self._settings.pad_id, self.model.plan()
-        for batch in by_length(rows, pad_id is not None, batch_size):
-            for output in plan(padded([rows[at] for at in batch], self.model.input_spec, pad_id)):
-                for at, part in zip(batch, output, strict=True):
-                    found[at].append(part)
+        settings, plan = self._settings, self.model.plan()
+        groups: dict[int, list[int]] = {}
+        for at, row in enumerate(rows):
+            count = 0 if settings.counted_id is None else row.ids.count(settings.counted_id)
+            groups.setdefault(count, []).append(at)
+        for group in groups.values():
+            for batch in by_length([rows[at] for at in group], settings.pad_id is not None, batch_size):
+                feed = padded([rows[group[at]] for at in batch], self.model.input_spec, settings.pad_id)
+                for output in plan(feed):
+                    for at, part in zip(batch, output, strict=True):
+                        found[group[at]].append(part)
         return found
 
 

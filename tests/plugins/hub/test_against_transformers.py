@@ -130,6 +130,15 @@ def test_text_classification(text_folder, transformers, settings):
             assert ours(given, **options) == close(theirs(given, truncation=True, **options))
 
 
+def test_texts_and_pairs_together_in_a_model_that_counts_its_end_tokens(text_folder, transformers):
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3}
+    sizes |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    folder = text_folder("BartForSequenceClassification", eos_token_id=VOCABULARY["[SEP]"], **sizes)
+    inputs = ["a good film", {"text": "good", "text_pair": "bad"}, "a [SEP] b [SEP]", "very bad film"]
+    ours, theirs = oarlock.pipeline(folder), transformers.pipeline("text-classification", folder)
+    assert ours(inputs, top_k=None) == close(theirs(inputs, top_k=None))
+
+
 def test_reranking(text_folder):
     from sentence_transformers import CrossEncoder
 

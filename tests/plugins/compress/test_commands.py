@@ -46,7 +46,12 @@ def skipped(outcome):
     return {row["name"]: row["skipped"] for row in outcome["weights"] if row["skipped"]}
 
 
-def test_the_one_command():
+def test_the_one_command(monkeypatch):
+    # The verdict's wording follows the speed, which for so small a model a real clock leaves to chance.
+    monkeypatch.setattr(
+        "oarlock_compress._timing.call_times",
+        lambda runners, feeds, seconds: [[2e-3], [1e-3]][: len(runners)],
+    )
     result = run("prune bert.onnx --calibration samples.npz -o small.oarlock")
     rows = {cells[0]: " ".join(cells[1:]) for line in result.stdout.splitlines() if (cells := line.split())}
     assert "2:4" in rows["bert.encoder.layer.0.attention.self.query.weight"]
@@ -55,7 +60,7 @@ def test_the_one_command():
     assert "an embedding" in rows["bert.embeddings.word_embeddings.weight"]
     for expected in (
         "of the bytes",
-        "as fast",
+        "2.00x as fast",
         "95% interval",
         "on 20 held-out samples",
         "99th percentile",

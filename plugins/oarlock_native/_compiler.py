@@ -9,6 +9,7 @@ from oarlock.extension.devices import InterpretedSegment, PlanLine
 from oarlock_native._attention import is_fusable
 from oarlock_native._codegen.executable import ExecutableMemoryError, warn_once, why_forbidden
 from oarlock_native._costs import is_worth_planning
+from oarlock_native._drawing import next_keys, with_keys_fed
 from oarlock_native._folding import with_folded_weights
 from oarlock_native._frame import Frame
 from oarlock_native._grouping import step_kind
@@ -44,14 +45,15 @@ class NativeSegment:
     """Ops that run in one call to machine code."""
 
     def __init__(self, segment: Segment) -> None:
-        self.schedule = Schedule(segment)
+        self.segment, (keyed, self.draws) = segment, with_keys_fed(segment)
+        self.schedule = Schedule(keyed)
         self.lowered: Lowered | None = None
         self._runners: list[weakref.ref[Runner]] = []
 
     def describe(self, state: Mapping[Value, Storage]) -> list[PlanLine]:
         if reason := why_forbidden():
             warn_once(reason)
-            return InterpretedSegment(self.schedule.segment).describe(state)
+            return InterpretedSegment(self.segment).describe(state)
         return [PlanLine(step.group.nodes, f"native {step.label(state)}") for step in self.schedule.steps]
 
     def bind(self, sizes: Mapping[str, int], constants: Mapping[Value, Any]) -> Runner:
@@ -101,12 +103,14 @@ class Runner:
                     frame = self.frames[workspace] = Frame(lowered, self._sizes, self._constants)
             except ExecutableMemoryError as error:
                 warn_once(str(error))
-                plain = InterpretedSegment(compiled.schedule.segment)
+                plain = InterpretedSegment(compiled.segment)
                 self._interpreted = plain.bind(self._sizes, self._constants)
                 return self(inputs, state, after_step)
             memory, address, size = workspace.block
             if size < frame.bytes:
                 memory, address, size = workspace.grow(frame.bytes, compiled)
+            if compiled.draws:
+                inputs = [*inputs, next_keys(compiled.draws)]
             return frame.run(inputs, memory, address, after_step)
         finally:
             idle_workspaces.append(workspace)

@@ -65,6 +65,7 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
     **dict.fromkeys(("max_pool2d", "max_pool2d_grad", "layer_norm", "layer_norm_grad"), _several_passes),
     **dict.fromkeys(("softmax", "softmax_grad", "log_softmax", "log_softmax_grad"), _several_passes),
     **dict.fromkeys(("batch_norm", "erf", "gelu", "gelu_grad", "relu_grad"), _several_passes),
+    "oarlock.dropout": lambda inputs, result: 32 * _count(result),
 }
 
 

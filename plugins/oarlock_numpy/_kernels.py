@@ -7,6 +7,7 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
+from oarlock_numpy._dropout import dropout_kernels
 from oarlock_numpy._erf import erf_kernel
 from oarlock_numpy._indexing import indexing_kernels
 from oarlock_numpy._losses import loss_kernels
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 # These take several steps, so 16-bit inputs are widened first and the result is rounded once.
 _ACCUMULATING = (
     "matmul linear conv2d conv2d_input_grad conv2d_weight_grad fold max_pool2d_grad scatter_add sum mean "
-    "cumsum cumprod softmax log_softmax cross_entropy cross_entropy_grad sigmoid erf pow"
+    "cumsum cumprod softmax log_softmax cross_entropy cross_entropy_grad sigmoid erf pow oarlock.dropout"
 )
 _NARROW = ("float16", "bfloat16")
 _INTEGERS = {2: "i2", 4: "i4", 8: "i8"}
@@ -33,7 +34,7 @@ def array_kernels(xp: Any) -> dict[str, Kernel]:
         **_matmul_kernels(xp),
         **_creation_kernels(xp),
     }
-    kernels |= indexing_kernels(xp) | window_kernels(xp) | loss_kernels(xp)
+    kernels |= indexing_kernels(xp) | window_kernels(xp) | loss_kernels(xp) | dropout_kernels(xp)
     return kernels | {name: _in_float32(kernels[name]) for name in _ACCUMULATING.split()}
 
 

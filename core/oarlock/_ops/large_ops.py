@@ -49,7 +49,8 @@ def _planned_kernel(
     if (
         not specs
         or not op.traits.isdisjoint(("view", "random", "data_sized"))
-        or any(not is_float(spec.dtype) or spec.dtype.itemsize > 4 or 0 in spec.shape for spec in specs)
+        or not is_float(specs[0].dtype)
+        or any(spec.dtype.itemsize > 4 or 0 in spec.shape for spec in specs)
         or all(element_count(spec.shape) < _SMALL for spec in (*specs, *results))
         or not getattr(open_device(place).compiler, "is_worth_planning", _is_a_product)(op, specs, results)
     ):

@@ -7,6 +7,7 @@ from oarlock._kernel.executor.liveness import lifetimes
 from oarlock._kernel.executor.segment import InterpretedSegment, PlanLine, Segment
 from oarlock._model.cores import thread_count
 from oarlock._model.introspection import host_array, storage_of, tensor_of
+from oarlock._ops.dropout import least_kept, random_words, words_key
 from oarlock._ops.exchange import move_in_place
 from oarlock._ops.loaded_storage import LoadedStorage
 
@@ -19,11 +20,14 @@ __all__ = [
     "Storage",
     "fuse_elementwise",
     "host_array",
+    "least_kept",
     "lifetimes",
     "merge_runs",
     "move_in_place",
     "next_seed",
+    "random_words",
     "storage_of",
     "tensor_of",
     "thread_count",
+    "words_key",
 ]

@@ -10,6 +10,7 @@ from oarlock._kernel.ir.graph import GradientContext
 from oarlock._kernel.ir.op import Op
 from oarlock._kernel.ir.registry import find_op
 from oarlock._ops.arguments import named
+from oarlock._ops.dropout import draw_words
 from oarlock._ops.elementwise import unbroadcast
 from oarlock._ops.gathering import sizes_from
 from oarlock._ops.movement import require_shape
@@ -31,6 +32,7 @@ __all__ = [
     "as_shape",
     "broadcast_shapes",
     "converting_inputs",
+    "draw_words",
     "find_op",
     "host_generator",
     "in_float32",

@@ -24,6 +24,8 @@ _FLOAT32 = np.dtype("float32")
 _BROADCAST = attrs.evolve(find_op("broadcast_to"), traits={"view"})
 _FIRST_LARGEST = Op("oarlock.first_largest", lambda x, largest, **options: [])
 """A reduction: the first position at which `x` is `largest`, or NaN."""
+_HASH_OF_DRAWS = Op("oarlock.hash_of_draws", lambda **options: [])
+"""A look-up: `oarlock.hash_words`, which computes the words of its two `draws` itself."""
 
 
 class Rewriter:
@@ -33,9 +35,12 @@ class Rewriter:
         self.nodes: list[Node] = []
         self.accesses = Accesses()
         self._copies: dict[tuple[Value, Shape], Value] = {}
+        self._words = {one.outputs[0]: one for one in segment.nodes if one.op.name == "oarlock.random_words"}
         for node in segment.nodes:
             self._model = node
             self._add(node)
+        unread = self._words.keys() - {*segment.outputs, *(one for node in self.nodes for one in node.inputs)}
+        self.nodes = [node for node in self.nodes if unread.isdisjoint(node.outputs)]
         computed = {value for node in self.nodes for value in node.outputs}
         self.outputs = [
             value if self._fills_one_of(computed, value) else self._copy(value) for value in segment.outputs
@@ -52,6 +57,9 @@ class Rewriter:
         elif name in GEMM_OPS:
             operands = self._operand(node, 0), self._operand(node, 1)
             self.nodes.append(attrs.evolve(node, inputs=(*operands, *inputs[2:])))
+        elif name == "oarlock.hash_words" and all(one in self._words for one in inputs):
+            draws = {"draws": tuple(self._words[one] for one in inputs)}
+            self.nodes.append(attrs.evolve(node, op=_HASH_OF_DRAWS, inputs=(), attributes=draws))
         elif name == "argmax":
             axes = (attributes["axis"],)
             largest = self._reduced("max", inputs[0], axes)

@@ -63,7 +63,7 @@ class Schedule:
         # In the program's order, so that each random op gets the seed that it would get eagerly.
         self.context = Context(
             self.accesses,
-            draws=[node for node in nodes if "random" in node.op.traits],
+            draws=[node for node in segment.nodes if "random" in node.op.traits],
             checks=[node for node in nodes if node.op.name in CHECKED],
         )
         self._casts = {node.outputs[0]: node.inputs[0] for node in nodes if node.op.name == "cast"}

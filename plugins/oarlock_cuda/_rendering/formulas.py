@@ -36,6 +36,7 @@ FORMULAS = {
     "square": "{0} * {0}",
     "relu": "{0} < 0 ? 0 : {0}",
     "sigmoid": "1 / (1 + exp(-{0}))",
+    "oarlock.hash_words": "hash_words({all})",
     "copy": "{0}",
     "cast": "{0}",
 }

@@ -138,12 +138,24 @@ def _random(node: Node, at: Position) -> str:
     return random_expression(node.op.name, node.outputs[0].spec.dtype, bits, *bounds)
 
 
+def _random_words(node: Node, at: Position) -> str:
+    header, draw = at.source.header(), at.source.argument(at.source.context.draws.index(node))
+    element = at.offset(at.source.context.accesses[node.outputs[0]].aligned(len(at.shape)))
+    return f"random_word({header}->seed, {header}->first_draw + {draw}, {element})"
+
+
+def _hash_of_draws(node: Node, at: Position) -> str:
+    return f"hash_words({', '.join(_random_words(one, at) for one in node.attributes['draws'])})"
+
+
 LOOKUPS: dict[str, Callable[..., str]] = {
     "concat": _concat,
     "count": lambda node, at: at.flat(),
     "fold": _fold,
     "gather": _gather,
     "normal": _random,
+    "oarlock.hash_of_draws": _hash_of_draws,
+    "oarlock.random_words": _random_words,
     "one_hot": _one_hot,
     "unfold": _unfold,
     "uniform": _random,

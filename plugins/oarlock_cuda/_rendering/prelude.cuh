@@ -84,6 +84,29 @@ template <class T> INLINE T normal(Bits bits) {
   return radius * cospi(2 * fraction<T>(bits.word[2], bits.word[3]));
 }
 
+// Dropout's words, bit for bit as the ops define them.
+INLINE uint64 split_mix(uint64 x) {
+  x += 0x9e3779b97f4a7c15ull;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+INLINE unsigned finalized(unsigned x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+INLINE int random_word(uint64 seed, uint64 draw, unsigned element) {
+  uint64 keys = split_mix(split_mix(seed) + draw);
+  return finalized(finalized(element + (unsigned)(keys >> 32)) + (unsigned)keys);
+}
+INLINE int hash_words(unsigned row, unsigned column) {
+  unsigned x = row + column;
+  x *= 2 * x + 1;
+  x = x << 16 | x >> 16;
+  return x * (2 * x + 1);
+}
+
 // Joins the values of a team, whose threads' numbers differ in the bits from `first` up to `stop`.
 // All threads of the block must call it, and each gets its team's result.
 template <class T, T (*join)(T, T)> INLINE T across_team(T value, unsigned first, unsigned stop) {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from oarlock_native._codegen.expressions import BOOL, F32, F64, I8, I16, I32, I64, Expr, first_lanes
 from oarlock_native._kernels import maths
 from oarlock_native._kernels.narrow import NARROW, from_bits, to_bits
+from oarlock_native._kernels.random_words import hash_words
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -56,6 +57,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "less_equal": operator.le,
     "where": Expr.select,
     **_COSTLY,
+    "oarlock.hash_words": hash_words,
     "quant.whole_numbers": truncated,
     SATURATE: _saturated,
     # Each result is converted to its dtype, and operands are broadcast as they are read.

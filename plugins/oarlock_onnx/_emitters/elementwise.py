@@ -124,3 +124,10 @@ def _random(
         f"Random{node.op.name.title()}Like", like, **{name: float(one) for name, one in bounds.items()}
     )
     return graph.cast(drawn, dtype)
+
+
+@emits("oarlock.random_words")
+def _random_words(graph: Builder, node: Node, *, shape: Shape) -> str:
+    """From doubles, since a float has too few bits."""
+    like = graph.cast(graph.op("ConstantOfShape", graph.sizes(shape)), "float64")
+    return graph.cast(graph.op("RandomUniformLike", like, low=-(2.0**31), high=2.0**31), "int32")

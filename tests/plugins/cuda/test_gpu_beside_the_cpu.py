@@ -6,7 +6,7 @@ import pytest
 import oarlock
 import op_cases
 from api_cases import CASES
-from helpers import assert_close, mlp, most_in_a_group, normal, paddle_results
+from helpers import assert_close, mlp, most_in_a_group, normal, paddle_results, run_as_plan
 from oarlock import nn, static
 from oarlock.incubate import asp
 
@@ -95,3 +95,19 @@ def test_a_loader_takes_tensors_to_its_place():
     oarlock.set_device("gpu")
     for (batch,) in [*batches, *oarlock.io.DataLoader(data, batch_size=4)]:
         assert (batch.place.device, batch.tolist()) == ("gpu:0", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_dropout_gives_the_cpus_bits(dtype):
+    def dropping(x):
+        x.stop_gradient = False
+        y = nn.functional.dropout(nn.functional.dropout(x, 0.3), 0.5, axis=[0, 2])
+        return [y, *oarlock.grad(y, [x])]
+
+    x, results = oarlock.to_tensor(normal(5, 3, 21), dtype).numpy(), []
+    for device in ("cpu", "gpu"):
+        oarlock.set_device(device)
+        for run in (lambda: dropping(oarlock.to_tensor(x)), lambda: run_as_plan(dropping, x)):
+            oarlock.seed(2**64 - 5)
+            results.append([np.asarray(one).tobytes() for one in run()])
+    assert results == results[:1] * 4

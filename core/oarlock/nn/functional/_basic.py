@@ -7,10 +7,20 @@ from typing import Any
 
 import oarlock
 from oarlock import Tensor, where
-from oarlock.extension.ops import DTypeLike, Size, as_shape, find_op, in_float32, named, require_choice
+from oarlock.extension.ops import (
+    DTypeLike,
+    Size,
+    as_shape,
+    draw_words,
+    find_op,
+    in_float32,
+    named,
+    require_choice,
+)
 from oarlock.extension.programs import by_mode
 
 _LINEAR, _ONE_HOT, _EMBEDDING, _GATHER = map(find_op, ("linear", "one_hot", "embedding", "gather"))
+_DROPOUT = find_op("oarlock.dropout")
 
 
 @named
@@ -109,7 +119,10 @@ def dropout(
             shape = [size if one in varied else 1 for one, size in enumerate(shape)]
         if p == 1:
             return where(oarlock.full([], False), x, 0)
-        return where(oarlock.rand(shape, "float32") >= p, x * (1 / (1 - p)) if upscales else x, 0)
+        values = x * 1.0 if upscales and not x.is_floating_point() else x
+        return _DROPOUT(
+            values, *draw_words(tuple(shape)), p=float(p), scale=1 / (1 - float(p)) if upscales else 1.0
+        )
 
     def kept() -> Tensor:
         return x if upscales or not p else x * (1 - p)

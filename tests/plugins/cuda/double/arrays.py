@@ -153,7 +153,7 @@ def _operator(function, reflected=False):
 
 for _name in _METHODS.split():
     setattr(Array, _name, _method(_name))
-for _name in ("add", "sub", "mul", "truediv", "mod", "matmul", "and", "or", "xor"):
+for _name in ("add", "sub", "mul", "truediv", "mod", "matmul", "and", "or", "xor", "lshift", "rshift"):
     setattr(Array, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
     setattr(Array, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
     setattr(Array, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))

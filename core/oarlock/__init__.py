@@ -4,8 +4,6 @@ import typing as _typing
 from importlib import import_module as _import_module
 from math import inf, nan, pi
 
-from oarlock._kernel.autograd.engine import grad
-from oarlock._kernel.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from oarlock._kernel.base.dtypes import bfloat16 as _bfloat16
 from oarlock._kernel.base.dtypes import bool_ as bool
 from oarlock._kernel.base.dtypes import (
@@ -151,6 +149,8 @@ from oarlock._ops.functions.statistics import (
     std,
     var,
 )
+from oarlock._ops.grad_modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from oarlock._ops.gradients import grad
 from oarlock._ops.inplace import assign
 from oarlock._ops.linalg import matmul
 from oarlock._ops.maths import atan2, cos, erf, exp, expm1, floor, log, log1p, pow, sigmoid, sin, sqrt, tanh

@@ -263,7 +263,7 @@ def oarlock_reduce(tensor: Tensor) -> None:
     """React to a leaf whose `.grad` has been updated.
 
     Fires once for each leaf in each outermost backward, after the leaf's own reduce hooks, eagerly and on
-    every run of a plan.
+    every run of a plan. The backward pass may still be under way, so other leaves may have no gradient yet.
 
     All implementations run, and results are ignored, so return `None`.
     """

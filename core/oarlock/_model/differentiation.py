@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from oarlock._kernel.autograd.engine import grad
 from oarlock._kernel.base.state import overriding
 from oarlock._kernel.executor.passes import drop_unused
 from oarlock._kernel.ir.modes import program_guard, recording_program
 from oarlock._kernel.ir.tensor import Tensor
+from oarlock._ops.gradients import grad
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence

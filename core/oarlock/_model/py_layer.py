@@ -64,7 +64,7 @@ class PyLayer:
         # New tensors, so that the graph neither changes an input that was returned nor refers to itself.
         outputs = [one.detach().clone() if recording_program() else one._snapshot() for one in results]
         positions = [_position(one, results) for one, _ in context._saved]
-        op = Op(f"{cls.__name__}.apply", list, _gradient, saves="nothing")
+        op = Op(f"{cls.__name__}.apply", list, _gradient, saves="nothing", traits={"reentrant"})
         attributes = {"layer": cls, "context": context, "positions": positions}
         attach_gradient_node(op, attributes, inputs, outputs)
         for result, output in zip(results, outputs, strict=True):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from typing import TYPE_CHECKING, Any, Self
+import math
+import operator
+from typing import TYPE_CHECKING, Self
 
-from oarlock._kernel.autograd.events import backward_in_progress, end_backward, run_gradient_hooks
-from oarlock._kernel.autograd.row_sparse import is_row_sparse
-from oarlock._kernel.autograd.sites import record_backward_end, record_gradient_site
-from oarlock._kernel.base.choices import require_choice
+from oarlock._kernel.autograd.events import Backward, hooks_every_leaf, run_gradient_hooks
+from oarlock._kernel.autograd.sites import record_backward_end, record_gradient_site, record_reduce_site
 from oarlock._kernel.base.dtypes import is_float
 from oarlock._kernel.base.shapes import same_spec
 from oarlock._kernel.base.state import overriding, process, thread
@@ -16,7 +16,6 @@ from oarlock._kernel.ir.dispatch import device_apart
 from oarlock._kernel.ir.graph import Edge, GradientContext, edge_to
 from oarlock._kernel.ir.modes import recording_program
 from oarlock._kernel.ir.primitives import full_on
-from oarlock._kernel.plugins.manager import implementations
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Sequence
@@ -37,88 +36,22 @@ def backward(self: Tensor, grad_tensor: Tensor | None = None, retain_graph: bool
         retain_graph: Keep the graph for another backward.
     """
     if not self.stop_gradient:
-        _backward([(self, grad_tensor)], retain_graph)
+        run_backward([(self, grad_tensor)], retain_graph)
 
 
-def backward_from(
-    tensors: Tensor | Sequence[Tensor],
-    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
-    retain_graph: bool = False,
-) -> None:
-    """One backward from several tensors, each with its own gradient; ones by default."""
-    roots = [pair for pair in _pair_with_gradients(tensors, grad_tensors) if not pair[0].stop_gradient]
-    if roots:
-        _backward(roots, retain_graph)
-
-
-def _backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bool) -> None:
+def run_backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bool) -> None:
+    """One backward from several tensors, each with its own gradient or `None`."""
     with Walk(retain_graph=retain_graph, create_graph=False) as walk:
+        walk.fires_early = walk.is_outermost
+        walk.hooks_all = walk.recording or hooks_every_leaf()
         if thread.batch is None or walk.recording:
             walk.run(roots)
         else:
             thread.batch.backward(walk, roots)
-        plugins = implementations("oarlock_gradient")
-        for key, (leaf, grad) in walk.leaves.items():
-            if walk.recording:
-                walk.leaves[key] = (leaf, record_gradient_site(leaf._gradient_hooks(), leaf, grad))
-            elif leaf._hooks or plugins:
-                walk.leaves[key] = (leaf, run_gradient_hooks(leaf._hooks, leaf, grad))
-        walk.end(walk.leaves)
-
-
-def grad(
-    outputs: Tensor | Sequence[Tensor],
-    inputs: Tensor | Sequence[Tensor],
-    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    only_inputs: bool = True,
-    allow_unused: bool = False,
-    no_grad_vars: Tensor | Sequence[Tensor] | None = None,
-) -> list[Any]:
-    """The gradients of `outputs` for each of `inputs`. No leaf's `.grad` changes, and no leaf's hook fires.
-
-    Args:
-        outputs: What to differentiate.
-        inputs: Leaves or interior tensors.
-        grad_outputs: The gradient of each output itself; ones by default.
-        retain_graph: Keep the graph for another backward; by default, only with `create_graph`.
-        create_graph: Make the results differentiable in turn.
-        only_inputs: Must be true, as in Paddle.
-        allow_unused: Give `None`, and no error, for an input that the outputs do not depend on.
-        no_grad_vars: Tensors to treat as constants.
-    """
-    require_choice("only_inputs", only_inputs, True)
-    roots, wanted = _pair_with_gradients(outputs, grad_outputs), _as_list(inputs)
-    keys = [_key(edge_to(tensor)) for tensor in wanted]
-    retains = create_graph if retain_graph is None else retain_graph
-    with Walk(retain_graph=retains, create_graph=create_graph, targets=set(keys) - {None}) as walk:
-        walk.cut = {
-            _key(edge_to(tensor)) for tensor in _as_list(no_grad_vars if no_grad_vars is not None else [])
-        }
-        walk.run(roots)
-        found = walk.reached | {key: gradient for key, (_, gradient) in walk.leaves.items()}
-        for tensor, key in zip(wanted, keys, strict=True):
-            if key not in found and not allow_unused:
-                raise ValueError(
-                    f"the outputs have no gradient for {tensor.name}; check stop_gradient along the way, "
-                    "or pass allow_unused=True"
-                )
-        results = [_clone_gradient(found[key]) if key in found else None for key in keys]
-        walk.end({})
-    return results
-
-
-def _as_list(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, list | tuple) else [items]
-
-
-def _pair_with_gradients(outputs: Any, grad_outputs: Any) -> list[tuple[Tensor, Tensor | None]]:
-    roots = _as_list(outputs)
-    seeds = [None] * len(roots) if grad_outputs is None else _as_list(grad_outputs)
-    if len(seeds) != len(roots):
-        raise ValueError(f"there are {len(roots)} outputs, but {len(seeds)} grad_outputs; give one for each")
-    return list(zip(roots, seeds, strict=True))
+        for key, (leaf, _) in walk.leaves.items():
+            if (walk.hooks_all or leaf._hooks) and key not in walk.handed_over:
+                walk.run_leaf_hooks(key)
+        walk.end(walk, walk.leaves)
 
 
 def _matches_spec(gradient: object, wanted: Spec) -> bool:
@@ -142,58 +75,73 @@ def _check_rule_result(node: GradientContext, answer: object) -> None:
                 )
 
 
-def _clone_gradient(grad: Tensor) -> Tensor:
-    return grad.with_values(grad.values().clone()) if is_row_sparse(grad) else grad.clone()
-
-
-def _key(edge: Edge | None) -> Hashable:
+def edge_key(edge: Edge | None) -> Hashable:
     return edge if edge is None or isinstance(edge, tuple) else id(edge)
 
 
-def _nodes_reaching(targets: set[Hashable], roots: Iterable[Edge | None]) -> set[GradientContext]:
-    """The ops through which a gradient reaches a target."""
-    stack, nodes = list(roots), set()
+def nodes_behind(edges: Iterable[Edge | None]) -> list[GradientContext]:
+    """The ops that `edges` lead to, in the order in which they ran."""
+    stack, nodes = list(edges), set()
     while stack:
         if isinstance(edge := stack.pop(), tuple) and edge[0] not in nodes:
             nodes.add(edge[0])
             stack += edge[0]._edges
+    return sorted(nodes, key=operator.attrgetter("_order"))
+
+
+def _first_uses(edges: Iterable[Edge]) -> dict[int | None, int]:
+    """By each leaf's id, the order of the first op to use it. `None` stands for any leaf at all."""
+    uses: dict[int | None, int] = {}
+    for node in reversed(nodes_behind(edges)):
+        uses.update({id(edge): node._order for edge in node._edges if not isinstance(edge, tuple)})
+        if "reentrant" in node._op.traits:
+            uses[None] = node._order
+    return uses
+
+
+def _nodes_reaching(targets: set[Hashable], roots: Iterable[Edge | None]) -> set[GradientContext]:
+    """The ops through which a gradient reaches a target."""
     leading: set[GradientContext] = set()
-    for node in sorted(nodes, key=lambda node: node._order):
-        onward = (_key(e) in targets or (isinstance(e, tuple) and e[0] in leading) for e in node._edges)
+    for node in nodes_behind(roots):
+        onward = (edge_key(e) in targets or (isinstance(e, tuple) and e[0] in leading) for e in node._edges)
         if node._released or any(onward):  # a freed op may lead anywhere, and says so when it is reached
             leading.add(node)
     return leading
 
 
-class Walk(backward_in_progress):
+class Walk(Backward):
     """One backward pass. It visits ops in reverse order, so a result's gradient is complete before use."""
+
+    hooks_all = False  # whether every leaf may have hooks
+    fires_early = False  # whether a leaf's hooks fire as soon as its gradient is complete
+    first_uses: dict[int | None, int] | None = None
 
     def __init__(
         self, *, retain_graph: bool, create_graph: bool, targets: set[Hashable] | None = None
     ) -> None:
         self.create_graph = create_graph
-        self.recording = recording_program() is not None
+        self.program = recording_program()
+        self.recording = self.program is not None
         self.releases = not (retain_graph or self.recording)
         self.spent = thread.trace.spent if thread.trace and not retain_graph else None
-        self.end = record_backward_end if self.recording else end_backward
+        self.end = record_backward_end if self.recording else Backward.finish
         self.targets = targets
         self.cut: set[Hashable] = set()
         self.leading: set[GradientContext] | None = None
         self.waiting: list[tuple[int, GradientContext]] = []
         self.sums: dict[GradientContext, list[Tensor | None]] = {}
         self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
+        self.hooked: dict[int, Tensor] = {}  # the leaves whose hooks wait for the rest of their gradients
+        self.handed_over: dict[int, Tensor] = {}
         self.reached: dict[Hashable, Tensor] = {}  # the gradients of interior targets
 
     def __enter__(self) -> Self:
         self.outside = (thread.grad_enabled, thread.role, thread.converter, thread.origin)
         thread.grad_enabled, thread.role, thread.converter = self.create_graph, "backward", None
-        if not self.recording:
-            super().__enter__()
-        return self
+        return super().__enter__()
 
     def __exit__(self, error_type: object, *exception: object) -> None:
-        if not self.recording:
-            super().__exit__(error_type)
+        super().__exit__(error_type)
         thread.grad_enabled, thread.role, thread.converter, thread.origin = self.outside
 
     def run(self, roots: Sequence[tuple[Tensor, Tensor | None]]) -> None:
@@ -209,6 +157,8 @@ class Walk(backward_in_progress):
                 edge_to(root), full_on(root._storage.device, root.spec, 1) if seed is None else seed.clone()
             )
         while self.waiting:
+            if self.hooked and self.fires_early and (complete := self._complete_leaves()):
+                self.hand_over(complete)
             node = heapq.heappop(self.waiting)[1]
             if process.has_other_devices and (
                 device := device_apart([one for one in self.sums[node] if one is not None])
@@ -218,14 +168,39 @@ class Walk(backward_in_progress):
             else:
                 self._visit(node)
 
+    def _complete_leaves(self) -> list[int]:
+        """Those of `hooked` that no op still to be visited can reach."""
+        if (uses := self.first_uses) is None:
+            uses = self.first_uses = _first_uses((node, 0) for _, node in self.waiting)
+        upcoming = self.waiting[0][1]._order
+        if uses.get(None, math.inf) <= upcoming:
+            return []
+        return [key for key in self.hooked if uses.get(key, math.inf) > upcoming]
+
+    def hand_over(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            self.handed_over[key] = self.hooked.pop(key)
+            self.run_leaf_hooks(key)
+        reduce = record_reduce_site if self.recording else Backward.reduce
+        reduce(self, {key: self.leaves[key] for key in keys})
+
+    def run_leaf_hooks(self, key: int) -> None:
+        leaf, grad = self.leaves[key]
+        if self.recording:
+            self.leaves[key] = (leaf, record_gradient_site(leaf._gradient_hooks(), leaf, grad))
+        else:
+            self.leaves[key] = (leaf, run_gradient_hooks(leaf._hooks, leaf, grad))
+
     def _accumulate(self, edge: Edge | None, grad: Tensor | None) -> None:
-        if edge is None or grad is None or (self.cut and _key(edge) in self.cut):
+        if edge is None or grad is None or (self.cut and edge_key(edge) in self.cut):
             return
         if not isinstance(edge, tuple):
             # It may have been frozen since the forward pass.
             if not edge.stop_gradient and is_float(edge._storage.spec.dtype):
                 earlier = self.leaves.get(id(edge))
                 self.leaves[id(edge)] = (edge, grad if earlier is None else earlier[1] + grad)
+                if self.hooks_all or edge._hooks or edge._reduce_hooks:
+                    self.hooked[id(edge)] = edge
             return
         node, index = edge
         if node._symbolic_outputs and node._is_cut(index):

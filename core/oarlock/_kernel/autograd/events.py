@@ -13,7 +13,11 @@ from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.manager import call_one, describe_plugin, implementations, notify
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping, Sequence
+    from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+    from oarlock._kernel.ir.program import Program
+
+    Gradients = Mapping[int, tuple[Tensor, Tensor]]  # by a leaf's id: the leaf, and its gradient
 
 
 class RetainGradient:
@@ -87,47 +91,94 @@ def register_backward_final_hook(hook: Callable[[], object]) -> HookHandle:
     return thread.final_hooks.add(hook)
 
 
-class backward_in_progress:
-    """Mark this thread as inside a backward. If the outermost fails, its final hooks are dropped."""
+class Backward:
+    """Marks this thread as inside a backward: one that runs, or one that is recorded in `program`."""
+
+    program: Program | None = None
+    updated: dict[int, Tensor]  # the leaves that have got a gradient, from nested passes too
+    reduced: set[int]  # those of them whose reduce hooks have fired
 
     def __enter__(self) -> Self:
-        thread.backward_depth += 1
+        outer = self.outer = thread.backward
+        if outer is None or outer.program is not self.program:
+            self.is_outermost, self.updated, self.reduced = True, {}, set()
+        else:
+            self.is_outermost, self.updated, self.reduced = False, outer.updated, outer.reduced
+        thread.backward = self
         return self
 
     def __exit__(self, error_type: object, *exception: object) -> None:
-        thread.backward_depth -= 1
-        if not thread.backward_depth:
-            thread.updated_leaves = None
-            if error_type is not None:
-                thread.final_hooks = None
+        thread.backward = self.outer
+        if error_type is not None and self.is_outermost and self.program is None:
+            thread.final_hooks = None
+
+    def reduce(self, gradients: Gradients) -> None:
+        """These are complete. Those that have reduce hooks go to `.grad` now, and their hooks fire."""
+        hooked = {key: pair for key, pair in gradients.items() if has_reduce_hooks(pair[:1])}
+        if hooked and self.is_outermost:
+            self._add(hooked)
+            self._run_reduce_hooks(hooked)
+
+    def finish(self, gradients: Gradients) -> None:
+        """Add the other gradients to `.grad`. The outermost backward then fires the remaining hooks."""
+        if self.reduced:
+            self.refuse_late_gradients(gradients)
+            gradients = {key: pair for key, pair in gradients.items() if key not in self.reduced}
+        self._add(gradients)
+        if not self.is_outermost:
+            return
+        if has_end_hooks(self.updated.values()):
+            # A backward inside a hook may reach more leaves.
+            while rest := [key for key in self.updated if key not in self.reduced]:
+                self._run_reduce_hooks(rest)
+            # A final hook that one of these registers waits for the next backward, so it may register itself.
+            final_hooks, thread.final_hooks, self.reduced = thread.final_hooks, None, set()
+            with overriding(thread, grad_enabled=True):
+                for hook in final_hooks or ():
+                    call_hook("backward-final", hook)
+                notify("oarlock_backward_final", leaves=tuple(self.updated.values()))
+        self.updated = {}  # a plan may have another backward
+
+    def refuse_late_gradients(self, gradients: Gradients) -> None:
+        if not self.is_outermost and (late := [gradients[key][0] for key in self.reduced & gradients.keys()]):
+            raise RuntimeError(
+                f"a nested backward reaches {late[0].name} after its reduce hooks, which took its gradient "
+                "for complete; run it in a PyLayer's backward, or in an op with the trait 'reentrant'"
+            )
+
+    def _add(self, gradients: Gradients) -> None:
+        with gradient_lock:  # other threads may be adding to the same leaves
+            for key, (leaf, grad) in gradients.items():
+                earlier = gradient_to_add_to(leaf)
+                if earlier is None or earlier._storage.value is not None:
+                    set_grad(leaf, grad._snapshot())
+                else:
+                    with overriding(thread, grad_enabled=False):
+                        set_grad(leaf, earlier + grad)
+                self.updated[key] = leaf
+
+    def _run_reduce_hooks(self, keys: Collection[int]) -> None:
+        # A reduce hook's own backward may add to any leaf.
+        with overriding(thread, grad_enabled=True), overriding(self, reduced=set()):
+            for leaf in map(self.updated.__getitem__, keys):
+                for hook in leaf._reduce_hooks or ():
+                    call_hook("reduce", hook)
+                notify("oarlock_reduce", tensor=leaf)
+        self.reduced.update(keys)
 
 
-def end_backward(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
-    """Add each leaf's gradient to its `.grad`. The outermost backward then fires reduce and final hooks."""
-    if thread.updated_leaves is None:
-        thread.updated_leaves = {}
-    updated = thread.updated_leaves
-    with gradient_lock:  # other threads may be adding to the same leaves
-        for key, (leaf, grad) in gradients.items():
-            earlier = gradient_to_add_to(leaf)
-            if earlier is None or earlier._storage.value is not None:
-                set_grad(leaf, grad._snapshot())
-            else:
-                with overriding(thread, grad_enabled=False):
-                    set_grad(leaf, earlier + grad)
-            updated[key] = leaf
-    if thread.backward_depth > 1:
-        return
-    if has_end_hooks(updated.values()):
-        _run_end_hooks(updated)
-    thread.updated_leaves = None
+def hooks_every_leaf() -> bool:
+    """Whether a plugin has a gradient or reduce hook."""
+    return bool(implementations("oarlock_gradient") or implementations("oarlock_reduce"))
+
+
+def has_reduce_hooks(leaves: Iterable[Tensor]) -> bool:
+    return bool(implementations("oarlock_reduce")) or any([leaf._reduce_hooks for leaf in leaves])  # noqa: C419
 
 
 def has_end_hooks(leaves: Iterable[Tensor]) -> bool:
     """Whether any reduce or final hook waits for a backward that reaches `leaves`."""
-    if thread.final_hooks or implementations("oarlock_reduce") or implementations("oarlock_backward_final"):
-        return True
-    return any(leaf._reduce_hooks for leaf in leaves)
+    return bool(thread.final_hooks or implementations("oarlock_backward_final")) or has_reduce_hooks(leaves)
 
 
 def has_leaf_hooks(leaves: Sequence[Tensor]) -> bool:
@@ -135,19 +186,3 @@ def has_leaf_hooks(leaves: Sequence[Tensor]) -> bool:
     if has_end_hooks(leaves) or implementations("oarlock_gradient"):
         return True
     return any([leaf._hooks for leaf in leaves])  # noqa: C419  # quicker than a generator
-
-
-def _run_end_hooks(updated: Mapping[int, Tensor]) -> None:
-    with overriding(thread, grad_enabled=True):
-        reduced = 0
-        while reduced < len(updated):  # a backward inside a hook may reach more leaves
-            for leaf in list(updated.values())[reduced:]:
-                reduced += 1
-                for hook in leaf._reduce_hooks or ():
-                    call_hook("reduce", hook)
-                notify("oarlock_reduce", tensor=leaf)
-        # A final hook that one of these registers waits for the next backward, so it may register itself.
-        final_hooks, thread.final_hooks = thread.final_hooks, None
-        for hook in final_hooks or ():
-            call_hook("backward-final", hook)
-        notify("oarlock_backward_final", leaves=tuple(updated.values()))

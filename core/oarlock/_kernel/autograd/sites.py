@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import attrs
 
 from oarlock._kernel.autograd.events import (
-    end_backward,
     has_end_hooks,
+    has_reduce_hooks,
     retaining_link,
     run_gradient_hooks,
 )
@@ -27,15 +27,16 @@ from oarlock._kernel.ir.op import Op
 from oarlock._kernel.plugins.manager import implementations
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping, Sequence
+    from collections.abc import Iterable, Iterator, Sequence
 
+    from oarlock._kernel.autograd.events import Backward, Gradients
     from oarlock._kernel.ir.tensor import Tensor
 
 _UNKNOWN: Any = None
 
 
 class Site(Protocol):
-    """The `site` attribute of the two ops below."""
+    """The `site` attribute of the ops below."""
 
     @property
     def layout(self) -> _GradientLayout: ...
@@ -80,6 +81,7 @@ def _infer_site(*specs: Spec, site: Site) -> list[Spec]:
 GRADIENT_HOOKS = Op(
     "gradient_hooks", _infer_site, lambda context, *grads: grads, saves="nothing", traits={"callback"}
 )
+REDUCE_HOOKS = Op("reduce_hooks", lambda *specs, site: [], traits={"callback"})
 BACKWARD_END = Op("reduce_and_final_hooks", _infer_site, traits={"callback"})
 
 
@@ -101,17 +103,32 @@ class _GradientSite:
 
 
 @attrs.frozen(eq=False)
-class _EndSite:
+class _ReduceSite:
+    """It has no results. What its hooks leave in `.grad` comes out of the `_EndSite`."""
+
     layout: _GradientLayout
     leaves: tuple[Tensor, ...]
 
     def has_hooks(self) -> bool:
+        return has_reduce_hooks(self.leaves)
+
+    def gradients(self, parts: Sequence[Tensor]) -> Gradients:
+        return {id(pair[0]): pair for pair in zip(self.leaves, self.layout.unflatten(parts), strict=True)}
+
+    def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        assert thread.backward is not None
+        thread.backward.reduce(self.gradients(parts))
+        return []
+
+
+class _EndSite(_ReduceSite):
+    def has_hooks(self) -> bool:
         return has_end_hooks(self.leaves)
 
     def fire(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        grads = self.layout.unflatten(parts)
-        end_backward({id(leaf): (leaf, grad) for leaf, grad in zip(self.leaves, grads, strict=True)})
+        assert thread.backward is not None
         assert thread.live_gradients is not None
+        thread.backward.finish(self.gradients(parts))
         left = []
         for leaf in self.leaves:
             grad, thread.live_gradients[id(leaf)] = thread.live_gradients[id(leaf)], None
@@ -137,20 +154,38 @@ def record_gradient_site(hooks: HookList, leaf: Tensor | None, grad: Tensor) -> 
     return grad
 
 
-def record_backward_end(gradients: Mapping[int, tuple[Tensor, Tensor]]) -> None:
-    """Record the end of a backward pass, and leave a symbolic `.grad` on each leaf."""
-    program, trace = default_main_program(), thread.trace
-    leaves, totals = [], []
-    for leaf, grad in gradients.values():
-        leaf._own_reduce_hooks().watched = True
-        earlier = gradient_to_add_to(leaf)
-        adds = earlier is not None and (trace is not None or earlier._storage.program is program)
-        leaves.append(leaf)
-        totals.append(earlier + grad if earlier is not None and adds else grad)
-    site = _EndSite(_GradientLayout.of(totals), tuple(leaves))
+def _total(leaf: Tensor, grad: Tensor) -> Tensor:
+    earlier, program = gradient_to_add_to(leaf), default_main_program()
+    adds = earlier is not None and (thread.trace is not None or earlier._storage.program is program)
+    return earlier + grad if earlier is not None and adds else grad
+
+
+def _record(op: Op, kind: type[_ReduceSite], leaves: Iterable[Tensor], totals: list[Tensor]) -> list[Tensor]:
+    program, site = default_main_program(), kind(_GradientLayout.of(totals), tuple(leaves))
     values = [program._value_of(part) for part in site.layout.flatten(totals)]
-    node = program._append(BACKWARD_END, values, site.layout.results(v.spec for v in values), {"site": site})
-    for leaf, grad in zip(leaves, site.layout.unflatten(map(program._new_tensor, node.outputs)), strict=True):
-        grad._rename(f"{leaf.name}@GRAD")
-        set_grad(leaf, grad)
-    program._leaves = (*(program._leaves or ()), *leaves)
+    node = program._append(op, values, op.infer(*(value.spec for value in values), site=site), {"site": site})
+    return site.layout.unflatten(map(program._new_tensor, node.outputs)) if node.outputs else []
+
+
+def record_reduce_site(backward: Backward, gradients: Gradients) -> None:
+    """Record that these gradients are complete."""
+    backward.reduced.update(gradients)
+    pairs = gradients.values()
+    _record(REDUCE_HOOKS, _ReduceSite, [leaf for leaf, _ in pairs], [_total(*pair) for pair in pairs])
+
+
+def record_backward_end(backward: Backward, gradients: Gradients) -> None:
+    """Record the end of a backward pass, and leave a symbolic `.grad` on each leaf."""
+    backward.refuse_late_gradients(gradients)
+    program = default_main_program()
+    for key, (leaf, grad) in gradients.items():
+        leaf._own_reduce_hooks().watched = True
+        set_grad(leaf, _total(leaf, grad))
+        backward.updated[key] = leaf
+    program._leaves = (*(program._leaves or ()), *(leaf for leaf, _ in gradients.values()))
+    if backward.is_outermost:
+        leaves = [leaf for leaf in backward.updated.values() if gradient_to_add_to(leaf) is not None]
+        totals: list[Any] = list(map(gradient_to_add_to, leaves))
+        for leaf, grad in zip(leaves, _record(BACKWARD_END, _EndSite, leaves, totals), strict=True):
+            grad._rename(f"{leaf.name}@GRAD")
+            set_grad(leaf, grad)

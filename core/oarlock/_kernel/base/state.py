@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
+    from oarlock._kernel.autograd.events import Backward
     from oarlock._kernel.base.hook_lists import HookList
     from oarlock._kernel.base.shapes import Requirement
     from oarlock._kernel.base.storage import Storage
@@ -70,8 +71,7 @@ class Thread(threading.local):
     condition: Tensor | None = None  # see `only_if`
     device: str | None = None  # see `device_guard`; None follows `Process.device`
     scope: Scope | None = None
-    backward_depth: int = 0
-    updated_leaves: dict[int, Tensor] | None = None
+    backward: Backward | None = None  # the innermost one in progress
     final_hooks: HookList | None = None
     # While a plan runs, its hooks find real values behind the program's symbolic tensors here.
     live_gradients: dict[int, Tensor | None] | None = None

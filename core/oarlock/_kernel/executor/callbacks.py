@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from oarlock._kernel.autograd.events import backward_in_progress
+from oarlock._kernel.autograd.events import Backward
 from oarlock._kernel.base.shapes import Spec, resolve
 from oarlock._kernel.base.state import overriding, thread
 from oarlock._kernel.base.storage import Storage
@@ -66,6 +66,6 @@ def hooks_running(
             unreached=unreached,
             live_feeds=feeds,
         ),
-        backward_in_progress(),
+        Backward(),
     ):
         yield

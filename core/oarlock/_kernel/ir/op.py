@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.tensor import Tensor
 
-_TRAITS = frozenset({"elementwise", "view", "random", "data_sized", "inlined", "unrolled", "callback"})
+_TRAITS = {"elementwise", "view", "random", "data_sized", "inlined", "unrolled", "reentrant", "callback"}
+_HOOK_SITES = ("gradient_hooks", "reduce_hooks", "reduce_and_final_hooks")
 # The kernel's ops that no file or plugin can ask for by name. Each is known by its first definition.
-_INTERNAL = ("assign", "assign_rows", "by_mode", "first_mentions", "gradient_hooks", "reduce_and_final_hooks")
+_INTERNAL = ("assign", "assign_rows", "by_mode", "first_mentions", *_HOOK_SITES)
 _internal_rules: dict[str, object] = {}
 
 
@@ -43,7 +44,8 @@ class Op:
             `view` (the result may share an input's memory), `random` (the kernel also gets `seed=`),
             `data_sized` (`infer` gives `None` for sizes that are read off the resulting array's `.shape`),
             `inlined` (one op only in eager mode; Programs and `converting_inputs` see its decomposition),
-            `unrolled` (its decomposition loops over a size, so a plan expands it only as it runs) and
+            `unrolled` (its decomposition loops over a size, so a plan expands it only as it runs),
+            `reentrant` (its gradient rule may run a backward, so leaves' hooks wait for it) and
             `callback` (oarlock's own: a place in a recorded backward pass where Python hooks fire).
         decomposition: The same computation in simpler ops, for backends without a kernel. Without a
             gradient rule, the op is differentiated through it.

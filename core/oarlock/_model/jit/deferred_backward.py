@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from typing import TYPE_CHECKING, NamedTuple
 
+from oarlock._kernel.autograd.engine import nodes_behind
 from oarlock._kernel.autograd.row_sparse import from_parts, parts_of
 from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir.graph import GradientContext, edge_to
@@ -33,11 +33,13 @@ class _Walked(NamedTuple):
 
 def run_backward(batch: Batch, walk: Walk, roots: Roots) -> None:
     """`walk.run(roots)`."""
-    nodes = _nodes_behind(roots)
+    nodes = nodes_behind([edge_to(root) for root, _ in roots])
     leaves: dict[Tensor, int] = {}
     with batch.lock:
         key = _describe(batch, roots, nodes, leaves)
         batch.changing.update([batch.inputs.get(leaf._storage, -1) for leaf in leaves])
+        if walk.hooks_all or any([leaf._hooks or leaf._reduce_hooks for leaf in leaves]):  # noqa: C419
+            key = None  # their hooks fire in the middle of the walk
         start, known, interruptions = batch.last, len(batch.inputs), batch.interruptions
         try:
             walked: _Walked | None = start.following.get(key)
@@ -70,15 +72,6 @@ def _leave(walked: _Walked, batch: Batch, walk: Walk, leaves: Sequence[Tensor]) 
         parts = [Tensor._wrap(inputs[at]) if at in inputs else batch.result(spec, at) for spec, at in slots]
         leaf = leaves[number]
         walk.leaves[id(leaf)] = leaf, from_parts(parts, leaf._storage.spec.shape)
-
-
-def _nodes_behind(roots: Roots) -> list[GradientContext]:
-    stack, nodes = [edge_to(root) for root, _ in roots], set()
-    while stack:
-        if type(edge := stack.pop()) is tuple and edge[0] not in nodes:
-            nodes.add(edge[0])
-            stack += edge[0]._edges
-    return sorted(nodes, key=operator.attrgetter("_order"))
 
 
 def _describe(

@@ -171,7 +171,7 @@ class StaticFunction:
         if len(specs) < len(self._specs):
             raise TypeError(f"input_spec describes {len(self._specs)} tensors, but the call has {len(specs)}")
 
-        if thread.condition is not None or thread.backward_depth:
+        if thread.condition is not None or thread.backward is not None:
             reason: str | None = "it is called under only_if, or during a backward"
         else:
             settings = (thread.grad_enabled, thread.converter, current_device(), process.plugin_stamp)

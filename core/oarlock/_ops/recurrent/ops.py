@@ -9,11 +9,11 @@ import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from oarlock._kernel.autograd import engine
 from oarlock._kernel.base.dtypes import is_float
 from oarlock._kernel.base.shapes import Spec, same_spec
 from oarlock._kernel.base.state import overriding, thread
 from oarlock._kernel.ir.op import Op, built_in
+from oarlock._ops import gradients
 from oarlock._ops.creation import arange, zeros
 from oarlock._ops.gathering import GATHER
 from oarlock._ops.linalg import matmul
@@ -134,7 +134,7 @@ def _step_by_step(op_name: str, context: GradientContext, *grads: Tensor) -> lis
     with overriding(thread, grad_enabled=True):
         inputs = [context.input(index).clone() for index in range(len(context.input_specs))]
         outputs = _decompose(op_name, *inputs, **context.attributes)
-    return [*engine.grad(outputs, inputs, grads, create_graph=creates_graph, allow_unused=True)]
+    return [*gradients.grad(outputs, inputs, grads, create_graph=creates_graph, allow_unused=True)]
 
 
 def _define(name: str, gradient: Any = None) -> Op:

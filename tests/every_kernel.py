@@ -86,6 +86,14 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def in_16_bits(x):
         return [(x.astype("bfloat16") * 3).astype("float32")]
 
+    def in_pairs(x, images, filters):
+        x, images, filters = (one.astype("float32") for one in (x, images, filters))
+        weight = dense.weight.astype("bfloat16").astype("float32")
+        geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": (1, 1, 1, 1), "groups": 1}
+        by_filters = find_op("conv2d_weight_grad")(images, images, window=(3, 3), **geometry)
+        products = [oarlock.matmul(x, x, flag, not flag) for flag in (False, True)]
+        return [*products, x @ weight, F.conv2d(images, filters), by_filters]
+
     quantized = [Int8Layer(pattern, *shape, place=place) for pattern, shape in INT8_WEIGHTS.items()]
 
     def in_int8(images):
@@ -110,6 +118,8 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
         (attending, normal(2, 53, 2, 13), normal(2, 21, 2, 13), normal(53, 21)),
         (in_16_bits, normal(37)),
     ]
+    halves = (normal(*shape).astype(oarlock.bfloat16) for shape in [(7, 45), (3, 6, 5, 7), (5, 6, 2, 2)])
+    cases += [(in_pairs, *halves)]
     cases += [(in_int8, normal(2, 22, 5, 70)), (convolving, normal(3, 3, 11, 38))]
     cases += [(enlarging, normal(2, 4, 3, 7)), (picking, normal(5, 7), np.array([4, 0, 2]))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]

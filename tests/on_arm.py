@@ -15,7 +15,7 @@ from pathlib import Path
 import arm_root
 
 # Each has no more than it needs, so that an instruction from a later set faults.
-PROCESSORS = {"neon": "cortex-a72", "neon-dotprod": "neoverse-n1"}
+PROCESSORS = {"neon": "cortex-a72", "neon-dotprod": "neoverse-n1", "neon-bf16": "max"}
 
 
 def _register_checkout(folder):

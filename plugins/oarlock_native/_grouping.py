@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from oarlock.extension.devices import fuse_elementwise, merge_runs
 from oarlock_native._steps.assembling import AssembleStep
 from oarlock_native._steps.attention import AttentionStep
+from oarlock_native._steps.bfloat16 import Bfloat16ConvolutionStep, Bfloat16MatmulStep
 from oarlock_native._steps.convolution import ConvolutionStep
 from oarlock_native._steps.convolution_gradients import InputGradientStep, WeightGradientStep
 from oarlock_native._steps.indexing import (
@@ -45,6 +46,8 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     QuantizeStep,
     AttentionStep,
     RecurrenceStep,
+    Bfloat16MatmulStep,
+    Bfloat16ConvolutionStep,
     MatmulStep,
     ReductionStep,
     TransposeStep,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.extension.devices import lifetimes
 from oarlock_native._attention import with_fused_attention
+from oarlock_native._casts import with_narrow_storage
 from oarlock_native._grouping import steps_of
 from oarlock_native._layout import with_channels_last
 from oarlock_native._quantized_inputs import with_int8_joined, with_quantized_inputs
@@ -35,7 +36,8 @@ class Schedule:
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        nodes: Sequence[Node] = with_float32_arithmetic(segment.nodes, segment.mutable)
+        nodes: Sequence[Node] = with_narrow_storage(segment.nodes, segment.mutable)
+        nodes = _needed(with_float32_arithmetic(nodes, segment.mutable), segment.outputs)
         nodes = with_fused_attention(with_channels_last(nodes, segment), segment)
         nodes = with_quantized_inputs(_needed(nodes, segment.outputs), segment.mutable)
         nodes = with_levels_stored(nodes)

@@ -14,6 +14,18 @@ BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
+
+class _Bfloat16(ir.Type):  # type: ignore[misc]
+    """llvmlite has no name for it. Only intrinsics' operands have this type."""
+
+    intrinsic_name = "b16"
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _Bfloat16()
+
 Operand: TypeAlias = "Expr | float"
 
 
@@ -244,6 +256,10 @@ class Pointer:
     def __add__(self, offset: Expr | int) -> Pointer:
         index = offset.value if isinstance(offset, Expr) else I64(offset)
         return Pointer(self.code, self.code.gep(self.value, [index], source_etype=self.element), self.element)
+
+    @property
+    def itemsize(self) -> int:
+        return _bits(self.element) // 8
 
     def address(self) -> Expr:
         return Expr(self.code, self.code.ptrtoint(self.value, I64))

@@ -23,9 +23,11 @@ INSTRUCTION_SETS = {
     "avx-vnni": f"{_AVX2} avxvnni",
     "avx512": _AVX512,
     "avx512-vnni": f"{_AVX512} avx512vnni",
+    "avx512-bf16": f"{_AVX512} avx512vnni avx512bf16",
     "amx": f"{_AVX512} avx512vnni amx-tile amx-int8",
     "neon": "neon",
     "neon-dotprod": "neon dotprod",
+    "neon-bf16": "neon dotprod bf16",
 }
 """The choices for `OARLOCK_ISA`, with their features as LLVM names them."""
 
@@ -104,10 +106,16 @@ def processor() -> Target:
     found = Target(*json.loads(fields))
     if found.is_arm:  # LLVM lists no features on some systems, and under an emulator
         features = [found.features, "+neon", "+dotprod" * ("ASIMDDP" in _simd_extensions())]
+        features.append("+bf16" * _has_arm_bfloat16())
         return attrs.evolve(found, features=",".join(filter(None, features)))
     if found.has("amx-tile") and not _may_use_amx():
         return attrs.evolve(found, features=found.features.replace("+amx", "-amx"))
     return found
+
+
+def _has_arm_bfloat16() -> bool:
+    second_capabilities, bfloat16 = ctypes.c_ulong(26), 1 << 14
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(second_capabilities) & bfloat16)
 
 
 def _may_use_amx() -> bool:
@@ -120,6 +128,14 @@ def _may_use_amx() -> bool:
 
 @functools.cache
 def host() -> Target:
-    """This processor, or the lesser instruction set that `OARLOCK_ISA` names."""
-    name = os.environ.get("OARLOCK_ISA")
-    return processor().limited_to(name) if name else processor()
+    """This processor, or the instruction set that `OARLOCK_ISA` names.
+
+    bfloat16 instructions are used unasked only where they are known to be faster than float32: on AMD's Zen.
+    """
+    found, name = processor(), os.environ.get("OARLOCK_ISA")
+    if name:
+        return found.limited_to(name)
+    if found.cpu.startswith("znver"):
+        return found
+    features = (f"-{one[1:]}" if one.endswith("bf16") else one for one in found.features.split(","))
+    return attrs.evolve(found, features=",".join(features))

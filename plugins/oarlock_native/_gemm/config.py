@@ -1,6 +1,6 @@
 """One description of a GEMM: operand types and instruction set choose its tiles, packing and microkernels.
 
-Another floating-point type is another entry of `_configs`. `int8_config` has the integer GEMM.
+`int8_config` has the integer GEMM.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
-import numpy as np
 
 from oarlock_native._kernels.dense_gemm import BLOCK_FLOATS, MAX_KC, AForm, dense_gemm
 from oarlock_native._kernels.int8_layout import Dot, Int8Layout
-from oarlock_native._kernels.panels import PANEL_VECTORS, pack_block, pack_panels
+from oarlock_native._kernels.narrow import NARROW
+from oarlock_native._kernels.pairs import has_dot
+from oarlock_native._kernels.panels import PANEL_VECTORS, Packing, pack_block, pack_panels
 from oarlock_native._kernels.sparse_gemm import pack_rows, sparse_gemm, store_transposed
 from oarlock_native._kernels.sparse_gemv import pad_rows, sparse_gemv
 from oarlock_native._kernels.sparse_layout import pack_sparse, tile_packed
@@ -21,7 +22,9 @@ from oarlock_native._kernels.windows import pack_windows
 from oarlock_native._runtime.memory import ceil_div, round_up
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
+
+    import numpy as np
 
     from oarlock_native._codegen.builder import Kernel
     from oarlock_native._codegen.targets import Target
@@ -35,12 +38,17 @@ class GemmTypes(NamedTuple):
     a: np.dtype
     b: np.dtype
     c: np.dtype
+    rounds_b: np.dtype | None = None  # the 16-bit dtype that a float32 B stands for
 
 
 @attrs.frozen(kw_only=True)
 class DenseKernels:
-    """B is packed in panels of `nr` columns, and read in blocks of `block_size` elements, `kc` deep."""
+    """B is packed in panels of `nr` columns, and read in blocks of `block_size` elements, `kc` deep.
 
+    All three count words, of which each has `depth` elements along K.
+    """
+
+    depth: int
     nr: int
     kc: int
     block_size: int
@@ -71,6 +79,7 @@ class SparseKernels:
 class GemmConfig:
     types: GemmTypes
     target: Target
+    packing: Packing  # of B
     dense: DenseKernels
     sparse: SparseKernels
 
@@ -99,17 +108,25 @@ def _gemv_is_faster(lanes: int, M: int) -> bool:
     return M <= 12 or lanes * (1 + 2 * ceil_div(M, lanes)) > 3 * M
 
 
-def _configs(target: Target) -> Iterator[GemmConfig]:
-    """Those that `target` can run, the fastest first."""
-    yield GemmConfig(
-        types=GemmTypes(*[np.dtype("float32")] * 3),
+@functools.cache
+def find_config(target: Target, types: GemmTypes) -> GemmConfig | None:
+    """A is float32, or bfloat16 where the processor multiplies that. B is converted as it is packed."""
+    in_pairs = types.a.name == "bfloat16" and has_dot(target)
+    readable = ("float32", "bfloat16") if in_pairs else ("float32", *NARROW)
+    if types.c != "float32" or types.b.name not in readable or not (in_pairs or types.a == "float32"):
+        return None
+    packing = Packing(types.b.name, None if types.rounds_b is None else types.rounds_b.name, in_pairs)
+    return GemmConfig(
+        types=types,
         target=target,
+        packing=packing,
         dense=DenseKernels(
+            depth=1 + in_pairs,
             nr=PANEL_VECTORS * target.lanes,
             kc=MAX_KC,
             block_size=BLOCK_FLOATS,
             tile=_tile_in_32_registers if target.registers >= 32 else _tile_in_16_registers,
-            gemm=dense_gemm,
+            gemm=lambda target, *options: dense_gemm(target, in_pairs, *options),
             pack_b=pack_panels,
             pack_b_block=pack_block,
         ),
@@ -123,15 +140,10 @@ def _configs(target: Target) -> Iterator[GemmConfig]:
             store_c=store_transposed,
             gemv=sparse_gemv,
             pad_a=pad_rows,
-            pack_b=pack_sparse,
+            pack_b=lambda target, layout, is_transposed: pack_sparse(target, layout, is_transposed, packing),
             tile_packed_b=tile_packed,
         ),
     )
-
-
-@functools.cache
-def find_config(target: Target, types: GemmTypes) -> GemmConfig | None:
-    return next((config for config in _configs(target) if config.types == types), None)
 
 
 class Int8Config(NamedTuple):

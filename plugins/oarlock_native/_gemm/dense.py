@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _TALLEST_TASK = 512
 _ROW_BLOCK = 1 << 17  # elements of B that stay in L2 while the tiles of whole rows pass them
+_WORD = 4  # bytes
 _LONGEST_SUM = 1 << 13  # a running sum of more terms drifts
 
 
@@ -63,7 +64,7 @@ def _blocking(
     task_rows = ceil_div(row_tiles, row_parts) * mr
 
     # The tiles of a task prefetch the next block of B between them.
-    block_row_bytes = config.types.b.itemsize * max(dense.nr, 32) * tile_panels
+    block_row_bytes = _WORD * max(dense.nr, 32) * tile_panels
     stride = min(ceil_div(block_row_bytes, min(task_rows, M + mr - 1) // mr), CACHE_LINE)
     tasks = min(others * ceil_div(M, task_rows), 64 * threads) if tasks > 1 else 1
     return _Blocking(tasks, mr, tile_panels, kc, task_rows, task_tiles * tile_panels, stride)
@@ -81,9 +82,14 @@ def _blocking_by_rows(
     return _Blocking(batch * ceil_div(M, task_rows), mr, tile_panels, kc, task_rows, panels, 0)
 
 
+def _depth(gemm: Gemm) -> Int:
+    """K in words."""
+    return ceil_div(gemm.K, gemm.config.dense.depth)
+
+
 def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> Launch:
     """`by_rows` gives the epilogue whole rows. Each thread then reads all of B."""
-    config, M, N, K, target = gemm.config, gemm.M, gemm.N, gemm.K, lowering.target
+    config, M, N, K, target = gemm.config, gemm.M, gemm.N, _depth(gemm), lowering.target
     panels, padded_K = ceil_div(N, config.dense.nr), round_up(K, target.lanes)
     form: AForm = "indexed" if gemm.offsets else "transposed" if gemm.transpose_a else "plain"
     tasks = lowering.tasks(gemm.batch * largest(M, 4) * largest(K, 8) * panels, gemm.batch * M * panels)
@@ -100,9 +106,9 @@ def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> La
             "prefetch_stride": blocking.prefetch_stride,
         }
     else:
-        pack = config.dense.pack_b_block(target, gemm.transpose_b).launch(
-            1, source=gemm.b, K=K, N=N, kc=blocking.kc
-        )
+        pairing = gemm.pairing._asdict() if gemm.pairing else {}
+        kernel = config.dense.pack_b_block(target, gemm.transpose_b, config.packing, bool(pairing))
+        pack = kernel.launch(1, source=gemm.b, K=gemm.K, N=N, kc=blocking.kc, **pairing)
         b = {"b_panels": None, "pack_b": pack, "prefetch_stride": 0}
     return config.dense.gemm(target, blocking.mr, blocking.tile_panels, form, gemm.ending.ops).launch(
         blocking.tasks,
@@ -117,12 +123,12 @@ def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> La
 
 def _packing(lowering: Lowering, gemm: Gemm) -> tuple[tuple[Int, Int, int], Int, Callable[..., Launch]]:
     """The shape of B's panels, their bytes, and the launch that makes them from `source` at `packed`."""
-    N, K, dense = gemm.N, gemm.K, gemm.config.dense
+    N, K, dense = gemm.N, _depth(gemm), gemm.config.dense
     shape = panels, padded_K, nr = ceil_div(N, dense.nr), round_up(K, lowering.target.lanes), dense.nr
     tasks = lowering.tasks(K * N / 2, panels * ceil_div(padded_K, K_PER_UNIT))
-    kernel = dense.pack_b(lowering.target, gemm.transpose_b)
-    pack = functools.partial(kernel.launch, tasks, K=K, N=N, padded_K=padded_K, width=nr)
-    return shape, gemm.config.types.b.itemsize * panels * padded_K * nr, pack
+    kernel = dense.pack_b(lowering.target, gemm.transpose_b, gemm.config.packing)
+    pack = functools.partial(kernel.launch, tasks, K=gemm.K, N=N, padded_K=padded_K, width=nr)
+    return shape, _WORD * panels * padded_K * nr, pack
 
 
 def packed_ahead(lowering: Lowering, gemm: Gemm) -> tuple[Panels, Launch]:
@@ -133,12 +139,13 @@ def packed_ahead(lowering: Lowering, gemm: Gemm) -> tuple[Panels, Launch]:
 
 
 def _panels(lowering: Lowering, gemm: Gemm, weight: Weight | PackedB) -> NDArray[Any]:
-    N, K, dtype, is_transposed = gemm.N, gemm.K, gemm.config.types.b, gemm.transpose_b
-    shape, size, pack = _packing(lowering, gemm)
-    panels, padded_K, nr = shape
+    N, K, config, is_transposed = gemm.N, gemm.K, gemm.config, gemm.transpose_b
+    (panels, padded_K, nr), size, pack = _packing(lowering, gemm)
 
     def unpack(packed: NDArray[Any]) -> NDArray[Any]:
-        matrix = packed.view(dtype).reshape(shape).transpose(1, 0, 2).reshape(padded_K, panels * nr)[:K, :N]
+        elements = packed.view(config.types.a).reshape(panels, padded_K, nr, config.dense.depth)
+        matrix = elements.transpose(1, 3, 0, 2).reshape(padded_K * config.dense.depth, panels * nr)[:K, :N]
         return matrix.T if is_transposed else matrix
 
-    return weights.from_dense(lowering, weight, ("dense", is_transposed), size, pack, unpack)
+    form, is_whole = ("dense", is_transposed, config.packing), not config.packing.rounds_to
+    return weights.from_dense(lowering, weight, form, size, pack, unpack if is_whole else None)

@@ -54,10 +54,22 @@ class Panels(NamedTuple):
     buffer: Hashable
 
 
+class Pairing(NamedTuple):
+    """For a sum over images in pairs: a word of B has two rows that are `period` apart, of `rows` in all."""
+
+    period: Int
+    rows: Int
+
+
+ROUNDS_B = "rounds_b"
+"""An attribute that scheduling adds: the 16-bit dtype to which packing rounds a GEMM's float32 B."""
+
+
 def config_for(node: Node) -> GemmConfig | None:
-    """For a node whose first two inputs and result are a GEMM's. A 16-bit B is widened as it is packed."""
+    """For a node whose first two inputs and result are a GEMM's. A 16-bit variable is packed from float32."""
     a, b, c = (one.spec.dtype for one in node.inputs[:2] + node.outputs[:1])
-    return find_config(targets.host(), GemmTypes(a, a if is_narrow(b) and weight_use(node) else b, c))
+    stored = c if is_narrow(b) and weight_use(node) else b
+    return find_config(targets.host(), GemmTypes(a, stored, c, node.attributes.get(ROUNDS_B)))
 
 
 class FusedEnding(NamedTuple):
@@ -85,6 +97,7 @@ class Gemm:
     transpose_a: bool = False
     transpose_b: bool = False
     offsets: Offsets | None = None
+    pairing: Pairing | None = None
     batch: Int = 1
     a_stride: Int = 0  # from one item's A to the next
 

@@ -10,6 +10,7 @@ import attrs
 from oarlock_native._gemm.dense import dense_launch
 from oarlock_native._gemm.operands import Offsets, Weight, config_for
 from oarlock_native._kernels.depthwise import TILE_ROWS, depthwise_gemm
+from oarlock_native._kernels.pairs import STRIP, pair_images
 from oarlock_native._kernels.windows import PADDED_AT_ONCE, fill_grid, pad_images
 from oarlock_native._lowering.formulas import Int, largest, prod
 from oarlock_native._runtime.memory import ceil_div
@@ -87,28 +88,48 @@ class Windows(NamedTuple):
 
 @attrs.frozen
 class Padded:
-    """Images with zeros around them, and the launches that fill them."""
+    """Images with zeros around them, and the launches that fill them. A word has `depth` channels."""
 
     buffer: Hashable
     launches: list[Launch]
     shape: tuple[Int, ...]
     before: Sequence[Int]
+    depth: int = 1
 
     @classmethod
     def spanning(
         cls, lowering: Lowering, source: Value, starts: Sequence[Int], stops: Sequence[Int]
     ) -> Padded:
         """`source`, such that the pixels from `starts` up to `stops` can be read, down and across."""
-        images, *size, channels = shape = lowering.shape(source.spec.shape)
+        *pixels, channels = lowering.shape(source.spec.shape)
+        depth = 4 // source.spec.dtype.itemsize
+        return cls(source, [], (*pixels, channels // depth), (0, 0), depth).grown(lowering, starts, stops)
+
+    @classmethod
+    def in_pairs(cls, lowering: Lowering, source: Value) -> Padded:
+        """Half as many images, whose words have one element of each of two bfloat16 images."""
+        images, *pixels = lowering.shape(source.spec.shape)
+        pairs, size = ceil_div(images, 2), prod(pixels)
+        result, tasks = (
+            lowering.temporary(4 * pairs * size),
+            lowering.tasks(pairs * size / 4, pairs * ceil_div(size, STRIP)),
+        )
+        launch = pair_images(lowering.target).launch(
+            tasks, source=source, result=result, images=images, size=size
+        )
+        return cls(result, [launch], (pairs, *pixels), (0, 0))
+
+    def grown(self, lowering: Lowering, starts: Sequence[Int], stops: Sequence[Int]) -> Padded:
+        images, *size, channels = self.shape
         before = [largest(-start, 0) for start in starts]
         height, width = (before[axis] + largest(size[axis], stops[axis]) for axis in (0, 1))
         if [height, width] == size:
-            return cls(source, [], shape, before)
+            return attrs.evolve(self, before=before)
         count = prod(shape := (images, height, width, channels))
         launch = pad_images(lowering.target).launch(
             lowering.tasks(count / 2, ceil_div(count, PADDED_AT_ONCE)),
-            source=source,
-            result=(result := lowering.temporary(source.spec.dtype.itemsize * count)),
+            source=self.buffer,
+            result=(result := lowering.temporary(4 * count)),
             images=images,
             height=size[0],
             padded_height=height,
@@ -117,7 +138,7 @@ class Padded:
             padded_length=width * channels,
             left=before[1] * channels,
         )
-        return cls(result, [launch], shape, before)
+        return Padded(result, [*self.launches, launch], shape, before, self.depth)
 
     def windows(
         self, lowering: Lowering, corners: Sequence[Range], taps: Sequence[Range], *, depthwise: bool
@@ -131,7 +152,7 @@ class Padded:
         )
         ks, K, fill_ks = _grid(lowering, origin, (*taps, Range(0, summed, 1)), (line, channels, 1))
         run = summed * (taps[1].length if taps[1].step == 1 else 1)
-        return Windows(Offsets(rows, ks, run), M, K, [fill_rows, fill_ks])
+        return Windows(Offsets(rows, ks, run), M, K * self.depth, [fill_rows, fill_ks])
 
 
 def _grid(
@@ -153,8 +174,9 @@ def forward_windows(
     positions: Sequence[Int],
     window: Sequence[Int],
     options: Mapping[str, Any],
+    images: Padded | None = None,
 ) -> tuple[Padded, Windows]:
-    """The windows that a convolution takes from the node's first input."""
+    """The windows that a convolution takes from the node's first input, or from `images` made of that."""
     size, before, after = (
         lowering.shape(node.inputs[0].spec.shape)[1:3],
         options["padding"][::2],
@@ -163,5 +185,10 @@ def forward_windows(
     corners = [Range(0, positions[axis], options["stride"][axis]) for axis in (0, 1)]
     taps = [Range(-before[axis], window[axis], options["dilation"][axis]) for axis in (0, 1)]
     stops = [size[axis] + after[axis] for axis in (0, 1)]
-    padded = Padded.spanning(lowering, node.inputs[0], [one.start for one in taps], stops)
+    starts = [one.start for one in taps]
+    padded = (
+        images.grown(lowering, starts, stops)
+        if images
+        else Padded.spanning(lowering, node.inputs[0], starts, stops)
+    )
     return padded, padded.windows(lowering, corners, taps, depthwise=is_depthwise(node))

@@ -27,9 +27,29 @@ def from_bits(bits: Expr, dtype: str) -> Expr:
     return bits.derive(bits.code.fpext(bits.reinterpret(_HALF).value, bits.shaped(F32)))
 
 
-def to_bits(x: Expr, dtype: str) -> Expr:
-    """Rounded to the nearest, and a half to the even neighbour."""
+def rounded(x: Expr, dtype: str) -> Expr:
+    """To the nearest number of that dtype, and a half to the even neighbour."""
+    if dtype == "float16":
+        return from_bits(to_bits(x, dtype), dtype)
+    return (_carried(x) & -(1 << 16)).reinterpret(F32)
+
+
+def to_bits(x: Expr, dtype: str, *, is_rounded: bool = False) -> Expr:
     if dtype == "float16":
         return x.derive(x.code.fptrunc(x.value, x.shaped(_HALF))).reinterpret(I16)
+    return ((x.reinterpret(I32) if is_rounded else _carried(x)) >> 16).convert(I16)
+
+
+def _carried(x: Expr) -> Expr:
+    """Words whose upper halves are the nearest bfloat16."""
     bits = x.reinterpret(I32)
-    return (x.compare("!=", x).select(bits | 1 << 22, bits + (bits >> 16 & 1) + 0x7FFF) >> 16).convert(I16)
+    return x.compare("!=", x).select(bits | 1 << 22, bits + (bits >> 16 & 1) + 0x7FFF)
+
+
+def element_of(dtype: str) -> ir.Type:
+    """What a float of that dtype is in memory."""
+    return I16 if dtype in NARROW else F32
+
+
+def widened(stored: Expr, dtype: str) -> Expr:
+    return from_bits(stored, dtype) if dtype in NARROW else stored

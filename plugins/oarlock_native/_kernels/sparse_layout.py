@@ -13,7 +13,7 @@ import attrs
 
 from oarlock_native._codegen.builder import KernelBuilder, kernel
 from oarlock_native._codegen.expressions import BOOL, I8, I32, I64
-from oarlock_native._kernels.panels import Matrix
+from oarlock_native._kernels.panels import Matrix, Packing
 from oarlock_native._runtime.memory import round_up
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ class SparseLayout:
 
 
 @kernel
-def pack_sparse(f: KernelBuilder, layout: SparseLayout, is_transposed: bool) -> None:
+def pack_sparse(f: KernelBuilder, layout: SparseLayout, is_transposed: bool, packing: Packing) -> None:
     """From a dense weight. Declines one with too many non-zeros in a group."""
-    matrix = Matrix.from_arguments(f, is_transposed=is_transposed)
+    matrix = Matrix.from_arguments(f, is_transposed=is_transposed, packing=packing)
     packed, chunks = f.buffer("packed"), f.size("chunks")
     broken = f.variable(f.vector(0, BOOL))
     first, end = f.task_range((matrix.N + (f.lanes - 1)) // f.lanes)

@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from oarlock_native._gemm.operands import Gemm, Offsets, config_for
+from oarlock_native._gemm.operands import Gemm, Offsets, Pairing, config_for
 from oarlock_native._gemm.windows import (
     Padded,
     Range,
@@ -162,21 +162,23 @@ class WeightGradientStep(Step):
         images, *positions, _ = lowering.shape(grad.spec.shape)
         N, channels, *window = shape = lowering.shape(result.spec.shape)
         size, itemsize = prod(shape), result.spec.dtype.itemsize
-        padded, windows = forward_windows(
-            lowering, self.node, positions, window, lowering.attributes(self.node)
-        )
-        parts = 1 if isinstance(size, int) and size > _SMALL_WEIGHT else later(_batch_parts, images, size)
+        depth, options = config.dense.depth, lowering.attributes(self.node)
+        pairs = Padded.in_pairs(lowering, self.node.inputs[0]) if depth > 1 else None
+        padded, windows = forward_windows(lowering, self.node, positions, window, options, pairs)
+        is_large = isinstance(size, int) and size > _SMALL_WEIGHT
+        parts = 1 if is_large else later(_batch_parts, padded.shape[0], size)
         gemm = Gemm(
             config=config,
             a=padded.buffer,
             offsets=Offsets(windows.offsets.ks, windows.offsets.rows, 1),
             b=grad,
+            pairing=Pairing(prod(positions), images * prod(positions)) if pairs else None,
             c=(total := lowering.temporary(itemsize * parts * size)),
             M=windows.K,
             N=N,
-            K=windows.M // parts,
+            K=windows.M // parts * depth,
             batch=parts,
-            a_stride=prod(padded.shape) // parts,
+            a_stride=prod(padded.shape) // parts * depth,
         )
         launches = [*padded.launches, *windows.launches, window_gemm(lowering, self.node, gemm)]
         if parts != 1:

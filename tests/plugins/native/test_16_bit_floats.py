@@ -9,6 +9,8 @@ from helpers import assert_as_on_numpy, assert_close, kernels, normal, prepare, 
 from oarlock import nn
 from oarlock.incubate import asp
 from oarlock.nn import functional as F
+from oarlock_native._codegen import targets
+from oarlock_native._kernels.pairs import has_dot
 
 DTYPES = pytest.mark.parametrize("dtype", [np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)], ids=str)
 
@@ -64,7 +66,9 @@ def test_a_loaded_model_keeps_its_weights_and_passes_nan_on(dtype, pruned, shape
             expected = model(x).astype("float32")
         assert_close(loaded(x).astype("float32"), expected, last_place(dtype))
         x[1, 3] = np.nan
-    assert ("sparse 2:4" in str(loaded.plan())) == pruned
+    is_in_pairs = dtype != "float16" and has_dot(targets.host())
+    assert ("dense bfloat16" in str(loaded.plan())) == is_in_pairs
+    assert ("sparse 2:4" in str(loaded.plan())) == (pruned and not is_in_pairs)
     np.testing.assert_array_equal(loaded.state_dict()["weight"].numpy(), model.weight.numpy())
 
 

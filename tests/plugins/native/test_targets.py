@@ -53,11 +53,13 @@ def test_the_logic_for_wide_vectors_and_many_registers(monkeypatch):
     [
         (
             Target(
-                "x86_64-unknown-linux-gnu", "icelake-server", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vnni"
+                "x86_64-unknown-linux-gnu",
+                "cooperlake",
+                "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vnni,+avx512bf16",
             ),
             "%zmm",
         ),
-        (Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod"), "fmla"),
+        (Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod,+bf16"), "fmla"),
     ],
 )
 def test_other_targets_compile(target, instruction, monkeypatch):

@@ -1,0 +1,119 @@
+"""Products of operands that are rounded to 16 bits, against float64 products of the same numbers."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oarlock
+from helpers import assert_as_on_numpy, assert_close, kernels, normal, prepare, without_plugin
+from oarlock import nn
+from oarlock.nn import functional as F
+from oarlock_native._codegen import targets
+from oarlock_native._kernels.pairs import has_dot
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16], ids=str)
+
+
+def rounded(x, dtype):
+    """Results stay float32, so that a wrong term cannot hide in their rounding."""
+    return x.astype(dtype).astype("float32")
+
+
+def exact(array, dtype):
+    return array.astype(dtype).astype("float64")
+
+
+@DTYPES
+@pytest.mark.parametrize(("transpose_x", "transpose_y"), [*itertools.product([False, True], repeat=2)])
+def test_products_of_any_size(dtype, transpose_x, transpose_y):
+    def product(x, y):
+        return oarlock.matmul(rounded(x, dtype), rounded(y, dtype), transpose_x, transpose_y)
+
+    for batch, M, K, N in [(1, 1, 1, 1), (1, 6, 64, 64), (2, 43, 33, 70), (1, 13, 1301, 65), (3, 6, 2, 17)]:
+        x, y = normal(batch, M, K), normal(batch, K, N)
+        stored = [
+            one.swapaxes(1, 2).copy() if flag else one for one, flag in [(x, transpose_x), (y, transpose_y)]
+        ]
+        plan, feed = prepare(product, *stored)
+        assert_close(plan(feed)[0], exact(x, dtype) @ exact(y, dtype))
+
+
+@pytest.mark.parametrize("transpose_x", [False, True])
+def test_an_odd_row_does_not_reach_into_the_next(transpose_x):
+    x, y = normal(6, 33), normal(33, 40)
+    x[3] = np.inf
+    stored = x.T.copy() if transpose_x else x
+    plan, feed = prepare(
+        lambda x, y: oarlock.matmul(x, y, transpose_x), stored.astype(BFLOAT16), y.astype(BFLOAT16)
+    )
+    assert np.isfinite(plan(feed)[0].astype("float32")).all(axis=1).tolist() == [n != 3 for n in range(6)]
+
+
+@DTYPES
+@pytest.mark.parametrize("transpose_y", [False, True])
+def test_a_weight_is_rounded_as_it_is_packed_and_keeps_its_own_values(dtype, transpose_y):
+    layer, x = nn.Linear(*[67, 45][:: -1 if transpose_y else 1]), normal(6, 67)
+    before = layer.weight.numpy()
+
+    def products(x):
+        narrow = oarlock.matmul(rounded(x, dtype), rounded(layer.weight, dtype), False, transpose_y)
+        return [narrow, oarlock.matmul(x, layer.weight, False, transpose_y)]
+
+    plan, feed = prepare(products, x)
+    weight = before.T if transpose_y else before
+    for actual, expected in zip(
+        plan(feed), [exact(x, dtype) @ exact(weight, dtype), x @ weight], strict=True
+    ):
+        assert_close(actual, expected)
+    np.testing.assert_array_equal(layer.weight.numpy(), before)
+
+
+@DTYPES
+def test_a_cast_of_a_variable_has_its_values_at_that_time(dtype):
+    def run():
+        weight, narrow = (
+            oarlock.to_tensor(normal(34, 20, seed=1)),
+            oarlock.to_tensor(normal(34, 20, seed=2).astype(dtype)),
+        )
+
+        @oarlock.jit.to_static
+        def step(x):
+            old = [weight.astype(dtype), narrow.astype("float32"), narrow.astype("float32").astype(dtype)]
+            oarlock.assign(weight * 2, weight)
+            oarlock.assign(narrow * 2, narrow)
+            new = [weight.astype(dtype), narrow.astype("float32")]
+            return [rounded(x, dtype) @ one.astype("float32") for one in old + new]
+
+        return [one.numpy() for _ in range(3) for one in step(oarlock.to_tensor(normal(6, 34, seed=3)))]
+
+    with without_plugin("native"):
+        expected = run()
+    for actual, wanted in zip(run(), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("images", "channels", "outputs", "options"),
+    [
+        (1, 4, 6, {"padding": 1}),
+        (5, 34, 70, {"stride": 2, "padding": 2, "dilation": 2}),
+        (17, 3, 7, {}),
+        (32, 2, 2, {"padding": [0, 1]}),
+    ],
+)
+def test_a_convolution_and_its_gradients(dtype, images, channels, outputs, options):
+    def function(x, weight):
+        x, weight = (rounded(one, dtype).detach() for one in (x, weight))
+        x.stop_gradient = weight.stop_gradient = False
+        result = F.conv2d(x, weight, **options)
+        direction = rounded(oarlock.ones_like(result) * x.mean([1, 2, 3], keepdim=True).detach(), dtype)
+        return [result, *oarlock.grad(result, [x, weight], direction)]
+
+    x = np.round(normal(images, channels, 8, 8) * 8) / 8  # so that its mean is exact in any order
+    plan = assert_as_on_numpy(function, x, normal(outputs, channels, 3, 3))
+    is_in_pairs = dtype == BFLOAT16 and has_dot(targets.host()) and channels % 2 == 0
+    assert ("native dense bfloat16 convolution" in kernels(plan)) == is_in_pairs

@@ -83,6 +83,11 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def recurring(x, weight, bias, h):
         return recurrence(x, weight, bias, h, gates="h", reverse=True)
 
+    def pooling(images):
+        images.stop_gradient = False
+        pooled = F.max_pool2d(images, 2)
+        return [one.astype("float32") for one in (pooled, *oarlock.grad(pooled, images, pooled.detach()))]
+
     def in_16_bits(x):
         return [(x.astype("bfloat16") * 3).astype("float32")]
 
@@ -119,7 +124,7 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
         (in_16_bits, normal(37)),
     ]
     halves = (normal(*shape).astype(oarlock.bfloat16) for shape in [(7, 45), (3, 6, 5, 7), (5, 6, 2, 2)])
-    cases += [(in_pairs, *halves)]
+    cases += [(in_pairs, *halves), (pooling, normal(2, 19, 5, 7).astype(oarlock.bfloat16))]
     cases += [(in_int8, normal(2, 22, 5, 70)), (convolving, normal(3, 3, 11, 38))]
     cases += [(enlarging, normal(2, 4, 3, 7)), (picking, normal(5, 7), np.array([4, 0, 2]))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]

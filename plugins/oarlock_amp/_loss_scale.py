@@ -60,14 +60,19 @@ class LossScale:
     def unscaled(self, grads: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The true gradients, and whether all of them are finite."""
         inverse = 1 / self.value
-        results = [
-            (grad.astype("float32") * inverse).astype(grad.dtype)
-            if grad.dtype.itemsize == 2
-            else grad * inverse
-            for grad in grads
-        ]
-        # x * 0 is 0 for a finite x, and NaN for an infinity or a NaN.
-        zeros = [((one.values() if is_row_sparse(one) else one) * 0).sum() for one in results]
+
+        def true(grad: Tensor) -> Tensor:
+            is_narrow = grad.dtype.itemsize == 2
+            return (grad.astype("float32") * inverse).astype(grad.dtype) if is_narrow else grad * inverse
+
+        def zero_if_finite(grad: Tensor, result: Tensor) -> Tensor:
+            if is_row_sparse(grad) or not is_symbolic(grad) or grad.ndim < 2:
+                return ((result.values() if is_row_sparse(result) else result) * 0).sum()
+            # In a plan, unscaling once more by rows costs less than storing the result for the update.
+            return (true(grad.flatten(1)) * 0).sum(1).sum()
+
+        results = list(map(true, grads))
+        zeros = list(map(zero_if_finite, grads, results))
         return results, oarlock.add_n([oarlock.zeros_like(inverse), *zeros]) == 0
 
     def update(self, finite: Tensor) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from oarlock.extension.ops import Spec, find_op, is_narrow
 from oarlock_native._codegen import targets
 from oarlock_native._kernels.narrow import can_convert
+from oarlock_native._steps.pooling import tile_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from oarlock.extension.programs import Node, Value
 
 FLOAT32 = np.dtype("float32")
-_SELECTING = ("reshape", "transpose", "relu", "max_pool2d", "copy")  # they commute with rounding
 
 
 def twin_of(value: Value, dtype: Any) -> Value:
@@ -41,6 +41,13 @@ def _converts(node: Node) -> bool:
         and len(others) == 1 < len(dtypes)
         and all(is_narrow(one) and can_convert(targets.host(), one.name) for one in others)
     )
+
+
+def _selects(node: Node) -> bool:
+    """Whether each element of its result is one of its inputs', or zero."""
+    if node.op.name == "max_pool2d_grad":
+        return tile_of(node) is not None
+    return node.op.name in ("reshape", "transpose", "relu", "max_pool2d", "copy")
 
 
 class Casts:
@@ -111,13 +118,15 @@ def with_narrow_storage(nodes: Sequence[Node], mutable: frozenset[Value]) -> Seq
         if _converts(node) and node.inputs[0].spec.dtype == FLOAT32:
             (result,) = node.outputs
             same[result] = casts.converted(node, node.inputs[0], result.spec.dtype)
-        elif node.op.name in _SELECTING and narrow[0]:
+        elif _selects(node) and len(dtypes := {one and one.spec.dtype for one in narrow}) == 1 and narrow[0]:
             (result,) = node.outputs
-            twin = twin_of(result, narrow[0].spec.dtype)
+            twin = twin_of(result, dtypes.pop())
             node = cast_node(
-                node, casts.add(attrs.evolve(node, inputs=(narrow[0],), outputs=(twin,))), result
+                node,
+                casts.add(attrs.evolve(node, inputs=tuple(filter(None, narrow)), outputs=(twin,))),
+                result,
             )
-        elif any(narrow) and ("elementwise" in node.op.traits or node.op.name in ("sum", "max")):
+        elif any(narrow) and "elementwise" in node.op.traits:
             inputs = [
                 casts.add(cast_node(node, source, twin_of(source, FLOAT32))) if source else value
                 for value, source in zip(node.inputs, narrow, strict=True)

@@ -17,6 +17,7 @@ from oarlock_native._codegen import targets
 from oarlock_native._gemm.operands import ROUNDS_B
 from oarlock_native._kernels.narrow import can_convert
 from oarlock_native._kernels.pairs import has_dot
+from oarlock_native._steps.pooling import PoolingStep
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from oarlock.extension.programs import Node, Value
 
 _GEMMS = {"matmul", "linear", "conv2d", "conv2d_input_grad", "conv2d_weight_grad"}
-_WIDENED = _GEMMS | {"sum", "max", "max_pool2d", "max_pool2d_grad"}
+_REDUCTIONS = {"sum", "max"}
+_WIDENED = _GEMMS | _REDUCTIONS | {"max_pool2d_grad"}
 _WIDENED |= {"oarlock.conv2d_transpose", "oarlock.resize", "oarlock.resize_grad"}
 
 
@@ -38,6 +40,7 @@ def in_float32(node: Node) -> Node:
     if (
         node.op.name not in _WIDENED
         or not narrow
+        or PoolingStep.supports(node)
         or not all(can_convert(targets.host(), one) for one in narrow)
     ):
         return node
@@ -65,7 +68,13 @@ def _is_packed_once(node: Node, mutable: frozenset[Value]) -> bool:
 
 
 def _before_widening(node: Node, casts: Casts, mutable: frozenset[Value]) -> Node:
-    """A float32 GEMM on the 16-bit values that its operands were cast from, where a kernel gains by that."""
+    """A float32 GEMM or reduction on the 16-bit values that its operands were cast from, if that gains."""
+    if node.op.name in _REDUCTIONS and (source := casts.source_of(node.inputs[0])):
+        return (
+            attrs.evolve(node, inputs=(source,))
+            if is_narrow(source.spec.dtype) and source not in mutable
+            else node
+        )
     if len(node.inputs) < 2 or node.inputs[1].spec.dtype != FLOAT32:
         return node
     a, b = map(casts.source_of, node.inputs[:2])
@@ -84,7 +93,8 @@ def with_float32_arithmetic(nodes: Sequence[Node], mutable: frozenset[Value]) ->
         if (wide := in_float32(node)) is node:
             casts.add(original)
             continue
-        kept, attributes = {0: node.inputs[0]} if _runs_in_pairs(node) else {}, dict(node.attributes)
+        reads_narrow = node.op.name in _REDUCTIONS or _runs_in_pairs(node)
+        kept, attributes = {0: node.inputs[0]} if reads_narrow else {}, dict(node.attributes)
         packs_b = _is_one_gemm(node) and node.op.name != "conv2d_input_grad"
         source = casts.source_of(node.inputs[1]) if packs_b else None
         if source and source.kind == "state" and (kept or source in mutable):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock_native._codegen.expressions import BOOL, F32, F64, I8, I16, I32, I64, Expr, first_lanes
 from oarlock_native._kernels import maths
-from oarlock_native._kernels.narrow import NARROW, from_bits, to_bits
+from oarlock_native._kernels.narrow import NARROW, from_bits, rounded, to_bits
 from oarlock_native._kernels.random_words import hash_words
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     # Each result is converted to its dtype, and operands are broadcast as they are read.
     **dict.fromkeys(("cast", "copy", "broadcast_to"), lambda x: x),
 }
+
+_EXACT = ("neg", "abs", "maximum", "minimum", "relu", "where", "cast", "copy", "broadcast_to")
 
 # How to combine, what to start from, and in which type. A long sum would drift in float32.
 REDUCTIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], float, ir.Type]] = {
@@ -174,8 +176,9 @@ class Row:
         yield from f.vectors(start, stop, f.lanes)
 
     def _to_store(self, number: int, values: Expr, pointer: Pointer) -> Expr:
-        is_narrow = pointer.element == I16
-        return to_bits(values, self._terms[number].dtype) if is_narrow else values.convert(pointer.element)
+        if pointer.element == I16:
+            return to_bits(values, self._terms[number].dtype, is_rounded=True)
+        return values.convert(pointer.element)
 
     def _compute(self, number: int, known: dict[int, Expr], column: Expr | int, count: Expr | None) -> Expr:
         if number not in known:
@@ -187,8 +190,9 @@ class Row:
                 values = values.unsigned(I32) if dtype == "uint8" else values
             else:
                 values = OPERATIONS[name](*[self._compute(one, known, column, count) for one in arguments])
-                if dtype in NARROW:  # each op rounds, as in eager mode
-                    values = from_bits(to_bits(values.convert(F32), dtype), dtype)
+                read = {self._terms[one].dtype for one in arguments} - {"bool"}
+                if dtype in NARROW and not (name in _EXACT and read == {dtype}):  # as in eager mode
+                    values = rounded(values.convert(F32), dtype)
                 elif dtype == "uint8" and name != SATURATE:
                     values = values.convert(I32) & 255
             known[number] = values.convert(ELEMENTS[dtype])

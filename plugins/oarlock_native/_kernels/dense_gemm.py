@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from oarlock_native._codegen.builder import KernelBuilder, Variable, kernel
 from oarlock_native._codegen.expressions import F32, I8, I16, I32, I64, first_lanes
 from oarlock_native._kernels.endings import Ending, ender, require_bounds
+from oarlock_native._kernels.narrow import NARROW, to_bits
 from oarlock_native._kernels.pairs import dot, zipped
 from oarlock_native._kernels.panels import LINES_AHEAD, PANEL_VECTORS
 
@@ -157,8 +158,10 @@ def _microkernel(
         for source in sources
     ]
 
-    for c in c_rows:  # or the stores at the end would wait for these lines one after another
-        for start in starts[:: 16 // f.lanes]:
+    dtype = next((name for name in ending if name in NARROW), None)
+    final_rows = [f.buffer("narrowed", I16) + offset for offset in c_offsets] if dtype else c_rows
+    for c in final_rows:  # or the stores at the end would wait for these lines one after another
+        for start in starts[:: 64 // c.itemsize // f.lanes]:
             (c + start).prefetch()
 
     width, fetching = PANEL_VECTORS * f.lanes, f.variable((ahead or b_vectors[0]).address())
@@ -201,14 +204,15 @@ def _microkernel(
                 total.set(total.get() + (c + start).load_where(mask))
     if ending:
         with f.when(is_last):
-            ended = ender(f, ending)
+            ended = ender(f, tuple(name for name in ending if name != dtype))
             for sums, row in zip(tile, c_offsets, strict=True):
                 for total, start, mask in zip(sums, starts, masks, strict=True):
                     total.set(ended(total.get(), row + start, mask))
-    for whole in [False] if f.target.has("avx512f") else f.either(starts[-1] + f.lanes <= N):
-        for sums, c in zip(tile[::-1], c_rows[::-1], strict=True):  # a row goes after its repeats
-            for total, start, mask in zip(sums, starts, masks, strict=True):
-                if whole:  # a masked store is slow, but for AVX-512's
-                    (c + start).store(total.get())
-                else:
-                    (c + start).store_where(total.get(), mask)
+    for narrows in f.either(is_last) if dtype else [False]:
+        rows = final_rows if narrows else c_rows
+        for whole in [False] if f.target.has("avx512bw") else f.either(starts[-1] + f.lanes <= N):
+            for sums, row_start in zip(tile[::-1], rows[::-1], strict=True):  # a row goes after its repeats
+                for total, start, mask in zip(sums, starts, masks, strict=True):
+                    values = to_bits(total.get(), dtype) if narrows and dtype else total.get()
+                    # A masked store is slow, but for AVX-512's.
+                    (row_start + start).store_where(values, None if whole else mask)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Ending = tuple[str, ...]
 """Some of these ops: "add" of the argument `residual`, "relu", and "maximum" and "minimum" with the number at
-the argument of that name."""
+the argument of that name. The dense GEMM also takes a 16-bit dtype last, and stores that at `narrowed`."""
 
 BOUNDS = ("maximum", "minimum")
 

@@ -53,3 +53,8 @@ def element_of(dtype: str) -> ir.Type:
 
 def widened(stored: Expr, dtype: str) -> Expr:
     return from_bits(stored, dtype) if dtype in NARROW else stored
+
+
+def as_stored(x: Expr, dtype: str) -> Expr:
+    """Of numbers that this dtype has exactly."""
+    return to_bits(x, dtype, is_rounded=True) if dtype in NARROW else x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING
 from oarlock_native._codegen.builder import KernelBuilder, kernel
 from oarlock_native._codegen.expressions import BOOL, F32, constant
 from oarlock_native._kernels.maths import maximum
+from oarlock_native._kernels.narrow import as_stored, element_of, widened
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from oarlock_native._codegen.expressions import Expr
+
+Window = tuple[int, int]
 
 
 @contextmanager
@@ -39,19 +43,65 @@ def _channel_runs(f: KernelBuilder, channels: Expr) -> Iterator[tuple[Expr, int,
         yield channel, f.lanes, count
 
 
+def _tile(f: KernelBuilder, image: Expr, down: Expr, across: Expr, window: Window) -> list[Expr]:
+    """The offsets of a window's pixels, where windows lie side by side inside the image."""
+    height, width, channels = f.sizes("height width channels")
+    corner = (image * height + down * window[0]) * width + across * window[1]
+    return [(corner + width * y + x) * channels for y, x in itertools.product(*map(range, window))]
+
+
 @kernel
-def max_pool(f: KernelBuilder) -> None:
-    source, result = f.buffer("source"), f.buffer("result")
+def max_pool(f: KernelBuilder, dtype: str, tile: Window | None) -> None:
+    """With a `tile`, that is the window and the stride, and there is no padding."""
+    source, result = (f.buffer(name, element_of(dtype)) for name in ("source", "result"))
     images, down, across, channels = f.sizes("images down across channels")
     with f.loop(*f.task_range(images * down)) as line:
         image, y = line // down, line % down
         with f.loop(0, across) as x:
             for channel, width, count in _channel_runs(f, channels):
                 largest = f.variable(constant(f.code, F32, -math.inf, width))
-                with _taps(f, image, y, x) as (inside, pixel), f.when(inside):
-                    largest.set(maximum(largest.get(), (source + (pixel + channel)).load(width, count)))
-                (result + ((line * across + x) * channels + channel)).store(largest.get(), count)
+                for pixel in _tile(f, image, y, x, tile) if tile else _inner_taps(f, image, y, x):
+                    values = widened((source + (pixel + channel)).load(width, count), dtype)
+                    largest.set(maximum(largest.get(), values))
+                place = result + ((line * across + x) * channels + channel)
+                place.store(as_stored(largest.get(), dtype), count)
         f.delegate("epilogue", line * across, (line + 1) * across, f.number(0), channels)
+
+
+def _inner_taps(f: KernelBuilder, image: Expr, down: Expr, across: Expr) -> Iterator[Expr]:
+    with _taps(f, image, down, across) as (inside, pixel), f.when(inside):
+        yield pixel
+
+
+@kernel
+def tiled_pool_gradient(f: KernelBuilder, dtype: str, tile: Window) -> None:
+    """As `max_pool_gradient`, where no pixel is in two windows, so each is written once."""
+    source, pooled, grad, result = (
+        f.buffer(n, element_of(dtype)) for n in ("source", "pooled", "grad", "result")
+    )
+    images, down, across, height, width, channels = f.sizes("images down across height width channels")
+    lines = down.max(1)
+    with f.loop(*f.task_range(images * lines)) as line:
+        image, y = line // lines, line % lines
+        top = (image * height + y * tile[0]) * width
+        bottom = (y + 1 < lines).select(top + width * tile[0], (image + 1) * height * width)
+        with f.when((across * tile[1] < width) | (bottom > top + width * tile[0]) | (down < 1)):
+            for index, count in f.vectors(top * channels, bottom * channels, f.lanes):  # pixels in no window
+                (result + index).store(as_stored(f.vector(0), dtype), count)
+        with f.loop(0, across * down.min(1)) as x:
+            pixels = _tile(f, image, y, x, tile)
+            for channel, count in f.vectors(0, channels, f.lanes):
+                own = (line * across + x) * channels + channel
+                largest, share = (widened((one + own).load(f.lanes, count), dtype) for one in (pooled, grad))
+                waiting, nothing = f.vector(1, BOOL), share * 0  # so that NaN spreads as on the backend
+                for pixel in pixels:
+                    values = widened((source + (pixel + channel)).load(f.lanes, count), dtype)
+                    wins = largest.compare("==", values) & waiting
+                    waiting = waiting.compare("!=", wins)
+                    (result + (pixel + channel)).store(
+                        as_stored(wins.select(share, nothing) + 0, dtype), count
+                    )
+        f.delegate("epilogue", top, bottom, f.number(0), channels)
 
 
 @kernel

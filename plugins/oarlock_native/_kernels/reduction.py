@@ -5,16 +5,17 @@ from __future__ import annotations
 from oarlock_native._codegen.builder import KernelBuilder, kernel
 from oarlock_native._codegen.expressions import F32
 from oarlock_native._kernels.chain import ELEMENTS, REDUCTIONS
+from oarlock_native._kernels.narrow import element_of, widened
 from oarlock_native._kernels.transposition import copy_elements
 
 WIDEST_STRIP = 2048  # its totals stay in the first-level cache
 
 
 @kernel
-def reduce_columns(f: KernelBuilder, name: str) -> None:
+def reduce_columns(f: KernelBuilder, name: str, dtype: str) -> None:
     """The lanes run along the inner axis. A unit of work is a `strip` of columns, read row by row."""
     combine, identity, element = REDUCTIONS[name]
-    source, result, totals = f.buffer("source"), f.buffer("result"), f.scratch.of(element)
+    source, result, totals = f.buffer("source", element_of(dtype)), f.buffer("result"), f.scratch.of(element)
     outer, length, inner, strip = f.sizes("outer length inner strip")
     f.decline_if(length < int(name == "max"))
     strips = (inner + strip - 1) // strip
@@ -26,7 +27,7 @@ def reduce_columns(f: KernelBuilder, name: str) -> None:
         with f.loop(0, length) as row:
             line = source + ((block * length + row) * inner + first)
             for column, count in f.vectors(0, width, f.lanes):
-                values = (line + column).load(f.lanes, count).convert(element)
+                values = widened((line + column).load(f.lanes, count), dtype).convert(element)
                 (totals + column).store(combine((totals + column).load(f.lanes), values))
         with f.loop(0, width, f.lanes) as column:
             values = (totals + column).load(f.lanes).convert(F32)

@@ -78,8 +78,8 @@ class ConvolutionStep(GemmStep):
             isinstance(n, int) and n <= LARGEST_WINDOW for n in shape[2:]
         )
         takes_ending = is_direct or not (is_depthwise(self.node) or self.is_sparse(lowering.state))
-        ending = self.ending() if takes_ending else None
-        c, epilogue = (self.group.outputs[0], None) if ending else self.destination(lowering)
+        ending = self.ending(may_narrow=not is_direct) if takes_ending else None
+        c, epilogue = self.ended(lowering, ending)
         ending = ending or FusedEnding()
         if is_direct:
             return [*launches, self._depthwise(lowering, b, c, ending, epilogue)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock_native._gemm.operands import Gemm, Offsets, Pairing, config_for
+from oarlock_native._gemm.operands import FusedEnding, Gemm, Offsets, Pairing, config_for
 from oarlock_native._gemm.windows import (
     Padded,
     Range,
@@ -106,7 +106,8 @@ class InputGradientStep(StepWithEpilogue):
             tasks = lowering.tasks(count / 4, count)
             launches.append(require_finite(lowering.target).launch(tasks, source=by_taps, count=count))
 
-        result, epilogue = self.destination(lowering)
+        ending = None if is_depthwise(self.node) else self.narrowing()
+        result, epilogue = self.ended(lowering, ending)
         is_strided, b, c = math.prod(stride) > 1, by_taps, result
         if is_strided:
             b = lowering.temporary(by_taps.size)
@@ -117,7 +118,12 @@ class InputGradientStep(StepWithEpilogue):
                 (down.shifts, across.shifts),
             )
             windows = padded.windows(lowering, corners, shifts, depthwise=is_depthwise(self.node))
-            sizes = {"M": windows.M, "N": N, "K": windows.K}
+            sizes: dict[str, Any] = {
+                "M": windows.M,
+                "N": N,
+                "K": windows.K,
+                "ending": ending or FusedEnding(),
+            }
             gemm = Gemm(
                 config=config, a=padded.buffer, offsets=windows.offsets, b=b, c=c, epilogue=epilogue, **sizes
             )

@@ -57,7 +57,7 @@ class Int8Step(StepWithEpilogue):
     def weights(self) -> Collection[Value]:
         return self.node.inputs[2:4]
 
-    def ending(self) -> FusedEnding | None:
+    def ending(self, *, may_narrow: bool = False) -> FusedEnding | None:
         """It has a bias already. And it must not decline a bound, since only the kernel reads its input."""
         found = super().ending()
         return found if found and not found.bias and set(found.ops).isdisjoint(BOUNDS) else None

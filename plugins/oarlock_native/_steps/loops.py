@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from oarlock.extension.ops import is_float
+from oarlock.extension.ops import is_float, is_narrow
 from oarlock_native._codegen import targets
 from oarlock_native._gemm.operands import FusedEnding
 from oarlock_native._kernels.chain import ELEMENTS, OPERATIONS, REDUCTIONS, Chain, Term
@@ -148,7 +148,7 @@ class StepWithEpilogue(Step):
     def takes_epilogue(node: Node) -> bool:
         return True
 
-    def ending(self) -> FusedEnding | None:
+    def ending(self, *, may_narrow: bool = False) -> FusedEnding | None:
         """The whole epilogue, if it is one that a kernel can run itself."""
         shape, value = self.result.spec.shape, self.result
         bias, ops, arguments = None, list[str](), {}
@@ -161,6 +161,11 @@ class StepWithEpilogue(Step):
                 or any(one not in self.group.inputs for one in others)
             ):
                 return None
+            if is_narrow(value.spec.dtype) and name != "relu":  # which gives the same before rounding
+                return None
+            if name == "cast" and may_narrow and is_narrow(node.outputs[0].spec.dtype):
+                value = node.outputs[0]
+                continue
             if name == "add" and other == shape:
                 arguments["residual"] = others[0]
             elif (
@@ -177,7 +182,22 @@ class StepWithEpilogue(Step):
                 return None
             ops.append(name)
             value = node.outputs[0]
+        if is_narrow(value.spec.dtype):
+            ops, arguments = [*ops, value.spec.dtype.name], arguments | {"narrowed": value}
         return FusedEnding(bias, tuple(ops), arguments) if self.group.outputs == (value,) else None
+
+    def ended(self, lowering: Lowering, ending: FusedEnding | None) -> tuple[Hashable, Launch | None]:
+        """As `destination`, for a kernel that runs `ending` if there is one."""
+        if ending is None:
+            return self.destination(lowering)
+        if "narrowed" in ending.arguments:  # only a long sum's parts are ever stored in float32
+            return lowering.temporary(lowering.bytes_of(self.result)), None
+        return self.group.outputs[0], None
+
+    def narrowing(self) -> FusedEnding | None:
+        """An ending without a bias that gives 16 bits, which saves writing the float32 results at all."""
+        ending = self.ending(may_narrow=True)
+        return ending if ending and "narrowed" in ending.arguments and ending.bias is None else None
 
     def destination(self, lowering: Lowering) -> tuple[Hashable, Launch | None]:
         """Where the node's result goes, and the epilogue. That works in place if only it needs the result."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock.extension.sparsity import find_pattern, weight_use
-from oarlock_native._gemm.operands import Gemm, Weight, config_for
+from oarlock_native._gemm.operands import FusedEnding, Gemm, Weight, config_for
 from oarlock_native._lowering.formulas import prod
 from oarlock_native._steps.gemm import GemmStep, takes_packed
 
@@ -61,7 +61,8 @@ class MatmulStep(GemmStep):
             b = Weight(second, (0, 1)) if self.has_constant_weight() else second
             batch, K = 0 if _has_one_matrix(self.node) else len(shape) - 2, shape[-1 if transpose_b else -2]
             N = shape[-2 if transpose_b else -1]
-        c, epilogue = self.destination(lowering)
+        ending = None if self.is_sparse(lowering.state) else self.narrowing()
+        c, epilogue = self.ended(lowering, ending)
         M = prod(leading[batch:])
         gemm = Gemm(
             config=self.config,
@@ -70,6 +71,7 @@ class MatmulStep(GemmStep):
             c=c,
             bias=next(iter(bias), None),
             epilogue=epilogue,
+            ending=ending or FusedEnding(),
             M=M,
             N=N,
             K=K,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from oarlock_native._kernels.chain import REDUCTIONS, Chain, Term
 from oarlock_native._kernels.elementwise import by_rows
+from oarlock_native._kernels.narrow import NARROW
 from oarlock_native._kernels.reduction import WIDEST_STRIP, reduce_columns, running_sums
 from oarlock_native._lowering.formulas import Int, largest, later, prod
 from oarlock_native._lowering.steps import Step
@@ -27,21 +28,25 @@ def are_neighbours(axes: Sequence[int]) -> bool:
 
 
 class ReductionStep(Step):
-    """A sum or maximum over neighbouring axes."""
+    """A sum or maximum over neighbouring axes. Scheduling may leave its input in 16 bits."""
 
     kind = "reduction"
 
     @staticmethod
     def supports(node: Node) -> bool:
-        known = node.op.name in REDUCTIONS and node.inputs[0].spec.dtype == "float32"
-        return known and are_neighbours(node.attributes["axes"])
+        known = node.op.name in REDUCTIONS and node.outputs[0].spec.dtype == "float32"
+        return (
+            known
+            and node.inputs[0].spec.dtype.name in ("float32", *NARROW)
+            and are_neighbours(node.attributes["axes"])
+        )
 
     def launches(self, lowering: Lowering) -> list[Launch]:
         (source,), (result,), name = self.node.inputs, self.node.outputs, self.node.op.name
         shape, axes = lowering.shape(source.spec.shape), self.node.attributes["axes"]
         start, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
         outer, length, inner = prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
-        return reducing(lowering, name, source, result, outer, length, inner)
+        return reducing(lowering, name, source, result, outer, length, inner, source.spec.dtype.name)
 
 
 class RunningSumStep(Step):
@@ -66,11 +71,18 @@ def _strip(outer: int, inner: int, tasks: int) -> int:
 
 
 def reducing(
-    lowering: Lowering, name: str, source: Hashable, result: Hashable, outer: Int, length: Int, inner: Int
+    lowering: Lowering,
+    name: str,
+    source: Hashable,
+    result: Hashable,
+    outer: Int,
+    length: Int,
+    inner: Int,
+    dtype: str = "float32",
 ) -> list[Launch]:
     """Along the middle axis of `[outer, length, inner]`. A task always runs, to decline an empty maximum."""
     cycles, along_rows = outer * length * inner / 3, later(operator.eq, inner, 1)
-    terms = Term(None, (), "float32", True), Term(name, (0,), "float32", False)
+    terms = Term(None, (), dtype, True), Term(name, (0,), "float32", False)
     row_tasks = lowering.tasks(along_rows * cycles, along_rows * largest(outer, 1))
     strips = largest(outer * ceil_div(inner, _NARROWEST_STRIP), 1)
     tasks = lowering.tasks((1 - along_rows) * cycles, (1 - along_rows) * strips)
@@ -79,5 +91,5 @@ def reducing(
         by_rows(lowering.target, Chain(terms, ((1, False),), 1)).launch(
             row_tasks, rows=outer, width=length, operand0=source, stride0_0=length, result0=result, then=None
         ),
-        reduce_columns(lowering.target, name).launch(tasks, source=source, result=result, **sizes),
+        reduce_columns(lowering.target, name, dtype).launch(tasks, source=source, result=result, **sizes),
     ]

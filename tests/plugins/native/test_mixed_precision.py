@@ -117,3 +117,32 @@ def test_a_convolution_and_its_gradients(dtype, images, channels, outputs, optio
     plan = assert_as_on_numpy(function, x, normal(outputs, channels, 3, 3))
     is_in_pairs = dtype == BFLOAT16 and has_dot(targets.host()) and channels % 2 == 0
     assert ("native dense bfloat16 convolution" in kernels(plan)) == is_in_pairs
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", BFLOAT16], ids=str)
+@pytest.mark.parametrize(("window", "stride", "padding"), [(2, 2, 0), ((3, 2), (3, 2), 0), (3, 2, 1)])
+def test_pooling_picks_the_same_pixels_in_any_dtype(dtype, window, stride, padding):
+    def function(x):
+        x.stop_gradient = False
+        result = F.max_pool2d(x, window, stride, padding)
+        return [result, *oarlock.grad(result, x, result.detach())]
+
+    x = np.round(normal(3, 37, 7, 9) * 2)  # with many ties
+    x[0, 0, 0, :2], x[1, 5, 2, 2] = np.inf, np.nan
+    plan, feed = prepare(function, x.astype(dtype))
+    with without_plugin("native"), np.errstate(invalid="ignore"):
+        expected = function(oarlock.to_tensor(x.astype(dtype)))
+    for actual, wanted in zip(plan(feed), expected, strict=True):
+        np.testing.assert_array_equal(actual.astype("float32"), wanted.numpy().astype("float32"))
+    assert all(kernel.startswith("native") for kernel in kernels(plan))
+
+
+@DTYPES
+@pytest.mark.parametrize("inputs", [5, 1400])
+def test_a_layer_rounds_its_whole_sum_once(dtype, inputs):
+    x, weight, bias = (
+        np.round(one).astype(dtype) for one in (normal(7, inputs) * 9, normal(inputs, 37), normal(37))
+    )
+    plan, feed = prepare(lambda *operands: F.relu(F.linear(*operands)), x, weight, bias)
+    sums = x.astype("float64") @ weight.astype("float64") + bias.astype("float64")
+    np.testing.assert_array_equal(plan(feed)[0], sums.clip(0).astype(dtype))

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 _CONVOLUTION = "conv2d conv2d_input_grad conv2d_weight_grad"
 _INTERPOLATIONS = "nearest linear bilinear trilinear bicubic"
-_WHITE = f"matmul linear attention oarlock.conv2d_transpose {_CONVOLUTION}"
+_ATTENTION = "attention oarlock.dropped_attention oarlock.attention_grad"
+_WHITE = f"matmul linear {_ATTENTION} oarlock.conv2d_transpose {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
     "embedding quant.linear quant.conv2d oarlock.recurrence oarlock.recurrence_history "
@@ -22,11 +23,12 @@ _BLACK = (
 
 # Paddle's names, where they differ or stand for several of oarlock's ops.
 _PADDLE_NAMES = {
-    **dict.fromkeys(("matmul", "matmul_v2", "mul"), "matmul linear attention"),
+    **dict.fromkeys(("matmul", "matmul_v2", "mul"), f"matmul linear {_ATTENTION}"),
     **dict.fromkeys(("lookup_table", "lookup_table_v2"), "embedding"),
     **dict.fromkeys(("softmax_with_cross_entropy", "cross_entropy"), "log_softmax"),
     **{f"reduce_{name}": name for name in ("sum", "mean", "max")},
     **{f"{mode}_interp{v}": "oarlock.resize" for mode in _INTERPOLATIONS.split() for v in ("", "_v2")},
+    "attention": _ATTENTION,
     "conv2d": _CONVOLUTION,
     "conv2d_transpose": "oarlock.conv2d_transpose",
     "rnn": "oarlock.recurrence oarlock.recurrence_history oarlock.recurrence_grad",

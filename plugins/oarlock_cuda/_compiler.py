@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _PRODUCTS = ("matmul", "linear", "attention", "conv2d", "conv2d_input", "conv2d_weight")
 _PLANNED_EAGERLY = {*_PRODUCTS, "max_pool2d", "layer_norm", "batch_norm", "softmax", "log_softmax", "gelu"}
+_PLANNED_EAGERLY |= {"oarlock.attention", "oarlock.dropped_attention"}
 
 
 class CudaCompiler:

@@ -10,10 +10,13 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from oarlock.extension.ops import Spec, find_op
-from oarlock_native._kernels.attention import MOST_MASKS, WIDEST_HEAD
-from oarlock_native._steps.attention import FUSED_ATTENTION, Order
+from oarlock_native._codegen import targets
+from oarlock_native._kernels.attention import MOST_MASKS
+from oarlock_native._kernels.narrow import NARROW, can_convert
+from oarlock_native._steps.attention_ops import FUSED_ATTENTION, FUSED_ATTENTION_GRAD, Order
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -23,13 +26,33 @@ if TYPE_CHECKING:
     from oarlock.extension.programs import Node, Value
 
 
+_OPERANDS = {"attention": 3, "oarlock.dropped_attention": 3, "oarlock.attention_grad": 4}
+
+
+def _parted(node: Node) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+    """An attention op's matrices, its dropout's words, and its masks."""
+    first = _OPERANDS[node.op.name]
+    second = first + 2 * bool(node.attributes.get("p"))
+    return node.inputs[:first], node.inputs[first:second], node.inputs[second:]
+
+
+def _is_readable(value: Value) -> bool:
+    dtype = value.spec.dtype.name
+    return dtype in ("float32", *NARROW) and can_convert(targets.host(), dtype)
+
+
 def is_fusable(node: Node) -> bool:
-    """Whether this is an `attention` op that the kernel takes."""
-    if node.op.name != "attention" or any(value.spec.dtype != "float32" for value in node.inputs):
+    """Whether this is an attention op that the kernels take."""
+    if node.op.name not in _OPERANDS or not isinstance(node.attributes["scale"], int | float):
         return False
-    q, k, v, *masks = (value.spec.shape for value in node.inputs)
-    return isinstance(node.attributes["scale"], int | float) and _fits(
-        q, k, v, masks, node.outputs[0].spec.shape
+    matrices, words, masks = _parted(node)
+    q, k, v, result = [value.spec.shape for value in (*matrices, *node.outputs)][:4]
+    if words and (
+        words[0].spec.shape[-1:] != (1,) or [one == 1 for one in words[1].spec.shape] != [k[-2] == 1]
+    ):
+        return False
+    return all(map(_is_readable, [*matrices, *masks])) and _fits(
+        q, k, v, [one.spec.shape for one in masks], result
     )
 
 
@@ -44,19 +67,18 @@ def _fits(q: Shape, k: Shape, v: Shape, masks: Sequence[Shape], result: Shape) -
         and ones(q[:-1]) == ones(result[:-1])
         and ones(k[:-2]) == ones(v[:-2])
         and ones(k[:-3]) == ones(q[:-3])
-        and all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (q[-1], v[-1]))
         and len(masks) <= MOST_MASKS
         and all(mask and ones(mask[-1:]) == ones(k[-2:-1]) for mask in masks)
     )
 
 
 def with_fused_attention(nodes: Sequence[Node], segment: Segment) -> Sequence[Node]:
-    if not any(node.op.name in ("attention", "exp") for node in nodes):
+    if not any(node.op.name in (*_OPERANDS, "exp") for node in nodes):
         return nodes
     graph = _Graph(nodes, segment)
     replaced: dict[Node, list[Node]] = {}
     for node in nodes:
-        if node.op.name in ("attention", "matmul"):
+        if node.op.name in (*_OPERANDS, "matmul"):
             replaced |= _Match(graph, node).replacements()
     return [one for node in nodes for one in replaced.get(node, [node])]
 
@@ -113,27 +135,32 @@ class _Match:
         self._for_nan: tuple[Value, ...] = ()  # what replaces a NaN among the weights
 
     def replacements(self) -> dict[Node, list[Node]]:
-        last, (result,) = self._last, self._last.outputs
-        plain = tuple(range(len(result.spec.shape)))
-        if last.op.name == "attention":
-            operands = [(value, plain) for value in last.inputs[:3]]
-            self._masks = [("add", mask, ()) for mask in last.inputs[3:]]
+        last, words = self._last, list["Value"]()
+        plain = tuple(range(len(last.outputs[0].spec.shape)))
+        if last.op.name in _OPERANDS:
+            matrices, words[:], masks = _parted(last)
+            operands = [(value, plain) for value in matrices]
+            self._masks = [("add", mask, ()) for mask in masks]
         elif (found := self._spelled_out(plain)) is None:
             return {}
         else:
             operands = found
-        q, k, v = (self._source(*one, name) for one, name in zip(operands, "qkv", strict=True))
-        keys, values = self._ungrouped(*k), self._ungrouped(*v)
-        if keys and values and keys[0].spec.shape[:-2] == values[0].spec.shape[:-2]:
-            k, v = keys, values
-        inputs = [q[0], k[0], v[0], *(factor for factor, _ in self._factors)]
+        is_forward = len(operands) == 3  # a gradient is that of the operands as they are given
+        sources = [self._source(*one, unscales=is_forward and n < 2) for n, one in enumerate(operands)]
+        keys, values = (self._ungrouped(*one) for one in sources[1:3])
+        if is_forward and keys and values and keys[0].spec.shape[:-2] == values[0].spec.shape[:-2]:
+            sources[1:] = keys, values
+        inputs = [*(value for value, _ in sources), *words, *(factor for factor, _ in self._factors)]
         for _, mask, fill in self._masks:
             inputs += (self._as_floats(mask), *fill)
-        result, order, absorbed = self._destination(result, plain)
+        results, orders, passed = zip(*(self._destination(one, plain) for one in last.outputs), strict=True)
+        absorbed = [node for own in passed for node in own]
         self._graph.forget(absorbed)
         attributes = {
-            "orders": (q[1], k[1], v[1], order),
+            "orders": (*(order for _, order in sources), *orders),
+            "dtypes": tuple(one.spec.dtype for one in results),
             "scale": last.attributes.get("scale", 1.0),
+            "p": last.attributes.get("p", 0.0),
             "divides": tuple(divides for _, divides in self._factors),
             "masks": tuple(kind for kind, _, _ in self._masks),
             "causal": bool(last.attributes.get("causal")),
@@ -141,9 +168,9 @@ class _Match:
         }
         fused = attrs.evolve(
             last,
-            op=FUSED_ATTENTION,
+            op=FUSED_ATTENTION if is_forward else FUSED_ATTENTION_GRAD,
             inputs=(*inputs, *self._for_nan),
-            outputs=(result,),
+            outputs=results,
             attributes=attributes,
         )
         return {last: [*self._added, fused], **{node: [] for node in absorbed}}
@@ -226,11 +253,11 @@ class _Match:
             value = source
         return value
 
-    def _source(self, value: Value, order: Order, name: str) -> tuple[Value, Order]:
+    def _source(self, value: Value, order: Order, *, unscales: bool) -> tuple[Value, Order]:
         """The earliest value with these elements whose features are its last axis."""
         best = None
         while True:
-            value = value if name == "v" else self._unscaled(value, [])
+            value = self._unwidened(self._unscaled(value, []) if unscales else value)
             if order[-1] == len(order) - 1:
                 best = value, order, len(self._factors)
             if (earlier := self._transposed(value)) is None:
@@ -241,6 +268,11 @@ class _Match:
             return best[:2]
         shape = tuple(value.spec.shape[axis] for axis in order)
         return self._add("transpose", value, Spec(shape, value.spec.dtype), order=order), tuple(sorted(order))
+
+    def _unwidened(self, value: Value) -> Value:
+        """An op that `auto_cast` runs in 16 bits is a float32 one between casts."""
+        narrow = self._graph.inputs(value, "cast")[0] if self._last.op.name in _OPERANDS else None
+        return narrow if narrow and value.spec.dtype == "float32" and _is_readable(narrow) else value
 
     def _transposed(self, value: Value) -> tuple[Value, Order] | None:
         graph, shape = self._graph, value.spec.shape
@@ -268,19 +300,23 @@ class _Match:
         return (groups, order) if is_repeat else None
 
     def _destination(self, result: Value, plain: Order) -> tuple[Value, Order, list[Node]]:
-        """Past the transpose that joins the heads again, if nothing else reads the result."""
+        """Past a cast to 16 bits and the transpose that joins the heads, if nothing else reads the result."""
         value, passed = result, []
+        best: tuple[Value, Order, list[Node]] = result, plain, []
         while len(readers := self._graph.readers[value]) == 1 and (node := readers[0]):
             passed.append(node)
             if node.op.name == "transpose" and (order := node.attributes["order"])[-1] == plain[-1]:
                 return node.outputs[0], tuple(map(order.index, plain)), passed
-            if node.op.name != "reshape" or node.outputs[0].spec != value.spec:
+            is_cast = node.op.name == "cast" and self._last.op.name in _OPERANDS
+            if is_cast and value.spec.dtype == "float32" and _is_readable(node.outputs[0]):
+                best = node.outputs[0], plain, passed.copy()
+            elif node.op.name != "reshape" or node.outputs[0].spec != value.spec:
                 break
             value = node.outputs[0]
-        return result, plain, []
+        return best
 
     def _as_floats(self, mask: Value) -> Value:
-        floats = Spec(mask.spec.shape, self._last.outputs[0].spec.dtype)
+        floats = Spec(mask.spec.shape, np.dtype("float32"))
         return mask if mask.spec == floats else self._add("cast", mask, floats, dtype=floats.dtype)
 
     def _add(self, name: str, source: Value, spec: Spec, **attributes: Any) -> Value:

@@ -53,7 +53,10 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
     **dict.fromkeys(
         ("oarlock.recurrence", "oarlock.recurrence_history", "oarlock.recurrence_grad"), _recurrence
     ),
-    "attention": lambda inputs, result: 2 * _count(result) * int(inputs[1].shape[-2]),
+    **dict.fromkeys(
+        ("attention", "oarlock.dropped_attention", "oarlock.attention_grad"),
+        lambda inputs, result: 2 * _count(result) * int(inputs[1].shape[-2]),
+    ),
     "conv2d": lambda inputs, result: _convolution(result, inputs[1]),
     "conv2d_input_grad": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     "oarlock.conv2d_transpose": lambda inputs, result: _convolution(inputs[0], inputs[1]),

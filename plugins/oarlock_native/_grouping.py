@@ -26,6 +26,7 @@ from oarlock_native._steps.matmul import MatmulStep
 from oarlock_native._steps.movement import CopyStep, StridedSliceStep, TransposeStep, ViewStep
 from oarlock_native._steps.pooling import PoolingStep
 from oarlock_native._steps.quantizing import QuantizeStep
+from oarlock_native._steps.random_words import RandomWordsStep
 from oarlock_native._steps.recurrence import RecurrenceStep
 from oarlock_native._steps.reductions import ReductionStep, RunningSumStep
 from oarlock_native._steps.resizing import ResizeStep
@@ -64,6 +65,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     ScatterStep,
     RunningSumStep,
     CountStep,
+    RandomWordsStep,
     OneHotStep,
     ScatterAddStep,
     AssignRowsStep,

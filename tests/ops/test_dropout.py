@@ -1,10 +1,12 @@
 """Dropout's generator: its statistics, and the same bits however it runs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import oarlock
-from helpers import assert_close, leaf, normal, prepare, without_plugin
+from helpers import assert_close, kernels, leaf, normal, prepare, without_plugin
 from oarlock import nn, static
 from oarlock._kernel.plugins.backends import open_device
 from oarlock.nn import functional as F
@@ -127,3 +129,20 @@ def test_free_sizes_stay_free():
         oarlock.seed(0)
         (actual,) = static.Executor().run(main, {"x": np.ones(shape, "float32")}, [kept])
         np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_stored_model_that_drops_out_opens():
+    """`F.dropout(x, 0.5)` and attention with dropout, both in training. It must never be made again."""
+    model = oarlock.jit.load(Path(__file__).parents[1] / "data" / "model-v2-dropout.oarlock")
+    oarlock.seed(0)
+    dropped, attended = model(oarlock.ones([1, 4, 1, 4]))
+    assert np.packbits(dropped.numpy() != 0).tolist() == [62, 83]
+    assert attended.numpy()[0, :, 0, 0].tolist() == [1, 1, 1, 0.5]
+
+
+def test_it_fuses_and_no_mask_is_stored():
+    layers = nn.Sequential(nn.Linear(8, 40), nn.Dropout(0.5), nn.Linear(40, 8))
+    plan, _ = prepare(lambda x: oarlock.grad(layers(x).square().sum(), layers.parameters()), normal(5, 8))
+    hashing = [s.kernel for s in plan.steps() if any(n.op.name == "oarlock.hash_words" for n in s.nodes)]
+    assert hashing == ["native dense product"] * 2
+    assert "numpy" not in kernels(plan)

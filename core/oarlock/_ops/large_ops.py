@@ -37,7 +37,11 @@ _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs 
 
 def _is_a_product(op: Op, inputs: Sequence[Spec], results: Sequence[Spec]) -> bool:
     """For a compiler without a cost table."""
-    return op.name in ("matmul", "linear", "linear_grad", "attention") or op.name.startswith("conv2d")
+    return (
+        op.name in ("matmul", "linear", "linear_grad")
+        or "attention" in op.name
+        or op.name.startswith("conv2d")
+    )
 
 
 def _planned_kernel(

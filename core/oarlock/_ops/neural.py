@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from oarlock._kernel.base.shapes import Spec, broadcast_shapes, same_spec
+from oarlock._kernel.base.shapes import Spec, same_spec
 from oarlock._kernel.base.state import thread
 from oarlock._kernel.ir.op import Op, built_in
-from oarlock._ops.creation import arange
+from oarlock._ops import attention  # noqa: F401  # it registers with the kernel
 from oarlock._ops.elementwise import define, floating, gradient_op, square, unbroadcast, where
 from oarlock._ops.gathering import GATHER
-from oarlock._ops.linalg import MATMUL
 from oarlock._ops.maths import erf, exp, sqrt
 from oarlock._ops.precision import gradient_in_float32, in_float32
-from oarlock._ops.reduction import SOFTMAX
 from oarlock._ops.row_sparse import RowSparseTensor
 
 if TYPE_CHECKING:
@@ -129,33 +127,6 @@ BATCH_NORM = built_in(
     Op("batch_norm", _infer_batch_norm, _batch_norm_gradient, decomposition=_decompose_batch_norm)
 )
 """With a given mean and variance for each channel."""
-
-
-def _infer_attention(
-    query: Spec, key: Spec, value: Spec, *mask: Spec, scale: float, causal: bool = False
-) -> Spec:
-    scores = MATMUL.infer(query, key, transpose_y=True)
-    assert isinstance(scores, Spec)
-    shape = broadcast_shapes(scores.shape, mask[0].shape) if mask else scores.shape
-    result = MATMUL.infer(Spec(shape, floating(scores).dtype), value)
-    assert isinstance(result, Spec)
-    return result
-
-
-@in_float32(like="attention")
-def _decompose_attention(
-    query: Tensor, key: Tensor, value: Tensor, *mask: Tensor, scale: float, causal: bool = False
-) -> Tensor:
-    scores = (query * scale).matmul(key, transpose_y=True)
-    scores = scores + mask[0] if mask else scores
-    if causal:
-        scores = where(arange(query.shape[-2]).unsqueeze(1) >= arange(key.shape[-2]), scores, -math.inf)
-    return SOFTMAX(scores, axis=-1) @ value
-
-
-ATTENTION = built_in(Op("attention", _infer_attention, decomposition=_decompose_attention))
-"""`softmax(scale * query @ keyᵀ + mask) @ value`, where the mask may be left out. If it is `causal`, query i
-sees the keys up to i."""
 
 
 def _infer_embedding(weight: Spec, ids: Spec, *, padding: int | None, sparse: bool) -> Spec:

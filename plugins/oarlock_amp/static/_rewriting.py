@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from oarlock.static import Program
     from oarlock_amp._lists import OpLists
 
+# How many inputs come before attention's mask, which stays as it is: in float16, -1e9 would be infinite.
+_ROUNDED_INPUTS = {"attention": 3, "oarlock.dropped_attention": 3, "oarlock.attention_grad": 4}
+
 
 def round_program(program: Program, dtype: Any, lists: OpLists) -> None:
     """Only white-listed ops: any other may be part of a norm or a loss, which must stay in float32."""
@@ -23,17 +26,18 @@ def round_program(program: Program, dtype: Any, lists: OpLists) -> None:
         has_floats = any(value.spec.dtype == oarlock.float32 and value.spec.shape for value in node.inputs)
         if not has_floats or node.op.name not in lists.white or node.op.name == "cast":
             return None
-        narrowed = [one.astype(dtype) if one.dtype == oarlock.float32 else one for one in inputs]
+        rounded = inputs[: _ROUNDED_INPUTS.get(node.op.name)]
+        narrowed = [one.astype(dtype) if one.dtype == oarlock.float32 else one for one in rounded]
         if node.op.name == "matmul" and node.outputs[0] in scores:
             narrowed = list(map(widened, narrowed))
-        results = node.op.apply(*narrowed, **node.attributes)
+        results = node.op.apply(*narrowed, *inputs[len(rounded) :], **node.attributes)
         return [result.astype(value.spec.dtype) for result, value in zip(results, node.outputs, strict=True)]
 
     rewrite_for_training(program, rewrite)
 
 
 def _attention_scores(program: Program) -> set[Value]:
-    """What a softmax reads, before and after a mask is added. In training, attention is decomposed."""
+    """What a softmax reads, before and after a mask is added, where attention is spelled out."""
     read = {node.inputs[0] for node in program.nodes if node.op.name == "softmax"}
     masked = (node for node in program.nodes if node.op.name == "add" and node.outputs[0] in read)
     return read | {value for node in masked for value in node.inputs}

@@ -33,6 +33,14 @@ class AttentionForm(NamedTuple):
     replaces_nan: bool  # among the weights, as of a query that sees no key, with `for_nan`
 
 
+def scale_of(f: KernelBuilder, form: AttentionForm) -> Expr:
+    scale = f.vector(1) * f.buffer("scale").load()
+    for index, divides in enumerate(form.divides):
+        factor = f.buffer(f"factor{index}").load()
+        scale = scale / factor if divides else scale * factor
+    return scale
+
+
 @kernel
 def attention(f: KernelBuilder, form: AttentionForm) -> None:
     """An operand has a stride for its items, heads and positions. A unit is a block of one group's rows.
@@ -47,10 +55,7 @@ def attention(f: KernelBuilder, form: AttentionForm) -> None:
     needed = (members * queries + (f.lanes - 1)) // f.lanes
     wide = needed // vectors
     blocks = wide + needed % vectors
-    scale = f.vector(1) * f.buffer("scale").load()
-    for index, divides in enumerate(form.divides):
-        factor = f.buffer(f"factor{index}").load()
-        scale = scale / factor if divides else scale * factor
+    scale = scale_of(f, form)
     first, end = f.task_range(f.size("items") * blocks * groups)
     with f.loop(first, end) as unit:
         item, within = unit // (groups * blocks), unit % (groups * blocks)

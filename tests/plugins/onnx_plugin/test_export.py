@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -142,3 +143,12 @@ def test_what_is_trained_survives(path):
     export(model, path, [InputSpec([None, 4])])
     state = {name: tensor.stop_gradient for name, tensor in load(path).state_dict().items()}
     assert state == {"body.weight": False, "body.bias": True, "factor": True}
+
+
+def test_a_model_that_always_drops_out_is_exported(path):
+    model = oarlock.jit.load(Path(__file__).parents[2] / "data" / "model-v2-dropout.oarlock")
+    export(model, path)
+    dropped, attended = run_onnxruntime(path, {"x": np.ones([100, 40, 1, 4], "float32")})
+    assert set(np.unique(dropped)) == {0, 2}
+    assert abs(dropped.mean() - 1) < 0.06
+    assert abs(attended.mean() - 1) < 0.03 < attended.std()

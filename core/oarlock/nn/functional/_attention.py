@@ -6,11 +6,12 @@ from typing import Any
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import find_op, in_float32, named
+from oarlock.extension.ops import broadcast_shapes, draw_words, find_op, in_float32, named
+from oarlock.extension.programs import by_mode
 from oarlock.nn.functional._activations import softmax
-from oarlock.nn.functional._basic import dropout
+from oarlock.nn.functional._basic import check_dropout, dropout
 
-_ATTENTION = find_op("attention")
+_ATTENTION, _DROPPED_ATTENTION = map(find_op, ("attention", "oarlock.dropped_attention"))
 _HIDDEN = -1e9  # finite, so a fully hidden row gives no NaN
 
 
@@ -43,8 +44,20 @@ def _attended(
     causal: bool,
 ) -> tuple[Tensor, Tensor | None]:
     masks = [_additive(mask, query.dtype) for mask in masks]
-    if not dropout_p and not wants_weights:
-        return _ATTENTION(query, key, value, *masks, scale=scale, causal=causal), None
+    check_dropout(dropout_p, "upscale_in_train")
+
+    def plain() -> Tensor:
+        return _ATTENTION(query, key, value, *masks, scale=scale, causal=causal)
+
+    def dropped() -> Tensor:
+        shape = broadcast_shapes((*query.spec.shape[:-1], 1), (*key.spec.shape[:-2], 1, key.spec.shape[-2]))
+        words = draw_words(broadcast_shapes(shape, masks[0].spec.shape) if masks else shape)
+        return _DROPPED_ATTENTION(
+            query, key, value, *words, *masks, scale=scale, causal=causal, p=float(dropout_p)
+        )
+
+    if dropout_p < 1 and not wants_weights:
+        return by_mode(dropped, plain) if dropout_p else plain(), None
     if causal:
         masks = [
             _additive(

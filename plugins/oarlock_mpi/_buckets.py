@@ -1,20 +1,19 @@
-"""One step's all-reduce: dense gradients in buckets, and row-sparse ones as their rows."""
+"""Summing gradients over the ranks: dense ones in buckets, and row-sparse ones as their rows."""
 
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import oarlock
 from oarlock.autograd import RowSparseTensor
+from oarlock.extension.devices import host_array, storage_of
 from oarlock.extension.ops import Spec, converting_inputs
 from oarlock.extension.programs import eager_mode
 from oarlock.extension.training import is_row_sparse
-from oarlock_mpi._waiting import wait
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -45,117 +44,133 @@ def find_route(world: World, devices: Collection[str]) -> Route | None:
 
 
 class Member(NamedTuple):
-    """A parameter that has a gradient on some rank."""
+    """What every rank knows of a parameter."""
 
-    key: int
+    number: int
     spec: Spec
     bucket_bytes: float
-    parameter: Tensor | None  # `None` on a rank that has no data left, and adds zeros
     route: Route | None  # `None` for MPI, on the host
 
     @property
+    def shape(self) -> list[int]:
+        return list(map(int, self.spec.shape))
+
+    @property
     def size(self) -> int:
-        return math.prod(map(int, self.spec.shape))
+        return math.prod(self.shape)
 
     @property
     def sum_dtype(self) -> str:
         return "float64" if self.spec.dtype.itemsize == 8 else "float32"
 
-    @property
-    def kind(self) -> object:
-        """Only members of one kind share a bucket."""
-        return self.sum_dtype, self.route
 
-    @property
-    def grad(self) -> Tensor | None:
-        return None if self.parameter is None else self.parameter.grad
+class Gradient(NamedTuple):
+    """A gradient as another thread can read it."""
 
+    ids: NDArray[Any] | None  # of a row-sparse one's rows
+    values: NDArray[Any] | None  # `None` for one that stays on its device
+    source: object = None  # what an edit of the tensor would replace
 
-class Reduction:
-    """Every rank starts the same buckets in the same order, whatever order its hooks fire in."""
-
-    def __init__(
-        self, world: World, dense: Sequence[Member], sparse: Sequence[Member], weight: float
-    ) -> None:
-        self._world, self._sparse, self._weight = world, sparse, weight
-        self._waiting: deque[list[Member]] = deque()
-        self._started: list[tuple[list[Member], NDArray[Any] | Tensor, Any]] = []
-        self.ready: set[int] = set()
-        filled = 0
-        for member in reversed(dense):  # as a backward pass reaches them
-            last = self._waiting[-1][0] if self._waiting else None
-            if last is None or last.kind != member.kind or filled >= member.bucket_bytes:
-                self._waiting.append([])
-                filled = 0
-            self._waiting[-1].append(member)
-            filled += member.size * member.spec.dtype.itemsize
-
-    def note_ready(self, key: int) -> None:
-        self.ready.add(key)
-        while self._waiting and all(member.key in self.ready for member in self._waiting[0]):
-            self._start(self._waiting.popleft())
-
-    def _start(self, bucket: list[Member]) -> None:
-        if (route := bucket[0].route) is not None:
-            with eager_mode(), oarlock.no_grad(), converting_inputs(None):
-                own = oarlock.concat([_flat_gradient(member, route.device) for member in bucket])
-                self._started.append((bucket, route.collective.sum(own * self._weight), None))
-            return
-        flat, start = np.zeros(sum(member.size for member in bucket), bucket[0].sum_dtype), 0
-        for member in bucket:
-            if (grad := member.grad) is not None:
-                flat[start : start + member.size] = grad.numpy().ravel()
-            start += member.size
-        flat *= self._weight
-        self._started.append((bucket, flat, self._world.comm.Iallreduce(self._world.mpi.IN_PLACE, flat)))
-
-    def finish(self) -> None:
-        """Start the buckets that wait on unused parameters, and leave the mean gradients in `.grad`."""
-        while self._waiting:
-            self._start(self._waiting.popleft())
-        for member in self._sparse:
-            self._gather_rows(member)
-        for bucket, flat, request in self._started:
-            if request is not None:
-                wait(request)
-            stop = 0
-            for member in bucket:
-                stop += member.size
-                if (parameter := member.parameter) is not None:
-                    part = flat[stop - member.size : stop].reshape(list(map(int, parameter.shape)))
-                    parameter.grad = _on_device_of(parameter, part, parameter.dtype)
-
-    def _gather_rows(self, member: Member) -> None:
-        comm, grad, row_shape = self._world.comm, member.grad, list(map(int, member.spec.shape[1:]))
-        ids, values = np.zeros(0, "int64"), np.zeros(0, member.sum_dtype)
+    @classmethod
+    def of(cls, grad: Tensor, member: Member) -> Gradient:
         if is_row_sparse(grad):
-            ids, values = (
-                grad.indices().numpy(),
-                grad.values().numpy().astype(member.sum_dtype) * self._weight,
-            )
-        elif grad is not None:  # a later reduce hook has made it dense
-            ids, values = np.arange(len(grad)), grad.numpy().astype(member.sum_dtype) * self._weight
+            return cls(grad.indices().numpy(), grad.values().numpy(), _source(grad))
+        return cls(None, None if member.route else host_array(grad), _source(grad))
+
+    def is_of(self, grad: Tensor) -> bool:
+        return self.source is _source(grad)
+
+    def for_parameter(self, parameter: Tensor) -> Tensor:
+        values = oarlock.to_tensor(self.values, parameter.dtype, parameter.place)
+        if self.ids is None:
+            return values
+        return RowSparseTensor(oarlock.to_tensor(self.ids, place=parameter.place), values, parameter.shape)
+
+
+def _source(grad: Tensor) -> object:
+    """An edit makes a row-sparse tensor dense, and never overwrites an array that has been shared."""
+    return grad if is_row_sparse(grad) else storage_of(grad).share()
+
+
+def _buckets(members: Sequence[Member]) -> Iterator[list[Member]]:
+    for kind in dict.fromkeys((one.sum_dtype, one.route) for one in members):
+        bucket, filled = [], 0
+        for member in (one for one in members if (one.sum_dtype, one.route) == kind):
+            bucket.append(member)
+            filled += member.size * member.spec.dtype.itemsize
+            if filled >= member.bucket_bytes:
+                yield bucket
+                bucket, filled = [], 0
+        if bucket:
+            yield bucket
+
+
+def _parts(flat: Any, bucket: Sequence[Member]) -> Iterator[tuple[Member, Any]]:
+    stop = 0
+    for member in bucket:
+        stop += member.size
+        yield member, flat[stop - member.size : stop].reshape(member.shape)
+
+
+class Summing(NamedTuple):
+    """Sums of each rank's gradients times its `share`. One that a rank lacks counts as zeros."""
+
+    mpi: Any
+    comm: Any
+    wait: Callable[[Any], object]
+    own: Mapping[int, Gradient]
+    share: float
+
+    def dense(self, members: Sequence[Member]) -> dict[int, Gradient]:
+        sums, started = {}, []
+        for bucket in _buckets(members):
+            flat = np.empty(sum(member.size for member in bucket), bucket[0].sum_dtype)
+            for member, part in _parts(flat, bucket):
+                self._fill(part, self.own.get(member.number))
+                sums[member.number] = Gradient(None, part)
+            started.append(self.comm.Iallreduce(self.mpi.IN_PLACE, flat))
+        for request in started:
+            self.wait(request)
+        return sums
+
+    def _fill(self, part: NDArray[Any], grad: Gradient | None) -> None:
+        if grad is None or grad.values is None:
+            part[...] = 0
+        elif grad.ids is None:
+            np.multiply(grad.values, self.share, out=part, dtype=part.dtype)
+        else:  # it is dense on another rank
+            part[...] = 0
+            np.add.at(part, grad.ids, grad.values.astype(part.dtype) * self.share)
+
+    def rows(self, member: Member) -> Gradient:
+        comm, grad, row_shape = self.comm, self.own.get(member.number), member.shape[1:]
+        ids, values = np.zeros(0, "int64"), np.zeros(0, member.sum_dtype)
+        if grad is not None and grad.values is not None:
+            ids = np.ascontiguousarray(grad.ids, "int64")
+            values = grad.values.astype(member.sum_dtype, order="C") * self.share
         counts, own = np.empty(comm.size, "int64"), np.array([len(ids)], "int64")
-        wait(comm.Iallgather(own, counts))
+        self.wait(comm.Iallgather(own, counts))
         all_ids = np.empty(counts.sum(), "int64")
         all_values = np.empty([counts.sum(), *row_shape], values.dtype)
-        wait(comm.Iallgatherv(ids, (all_ids, counts)))
-        wait(comm.Iallgatherv(values, (all_values, counts * math.prod(row_shape))))
-        if (parameter := member.parameter) is not None:
-            rows = _on_device_of(parameter, all_values, parameter.dtype)
-            parameter.grad = RowSparseTensor(
-                _on_device_of(parameter, all_ids, all_ids.dtype), rows, parameter.shape
-            )
+        self.wait(comm.Iallgatherv(ids, (all_ids, counts)))
+        self.wait(comm.Iallgatherv(values, (all_values, counts * math.prod(row_shape))))
+        return Gradient(all_ids, all_values)
 
 
-def _flat_gradient(member: Member, device: str) -> Tensor:
-    if (grad := member.grad) is None:
+def sum_on_devices(members: Sequence[Member], parameters: Mapping[int, Tensor], share: float) -> None:
+    """The same for members that have a route. It leaves the sums in the `.grad` of `parameters`."""
+    for bucket in _buckets(members):
+        route = bucket[0].route
+        assert route is not None
+        with eager_mode(), oarlock.no_grad(), converting_inputs(None):
+            own = [_flat_gradient(one, parameters.get(one.number), route.device) for one in bucket]
+            for member, part in _parts(route.collective.sum(oarlock.concat(own) * share), bucket):
+                if (parameter := parameters.get(member.number)) is not None:
+                    parameter.grad = part.to(parameter.place, parameter.dtype).detach()
+
+
+def _flat_gradient(member: Member, parameter: Tensor | None, device: str) -> Tensor:
+    if parameter is None or (grad := parameter.grad) is None:
         return oarlock.to_tensor(0, member.sum_dtype, device).broadcast_to([member.size])
     dense = grad.to_dense() if is_row_sparse(grad) else grad
     return dense.to(device, member.sum_dtype).reshape([member.size])
-
-
-def _on_device_of(parameter: Tensor, values: NDArray[Any] | Tensor, dtype: Any) -> Tensor:
-    if isinstance(values, oarlock.Tensor):
-        return values.to(parameter.place, dtype).detach()
-    return oarlock.to_tensor(values, dtype, parameter.place)

@@ -24,8 +24,8 @@ class DataParallel(Layer):
     Args:
         layers: The model. Every rank must wrap the same ones, in the same order.
         strategy: Must be `None`.
-        comm_buffer_size: The size of a bucket, in MB.
-        last_comm_buffer_size: Has no effect.
+        comm_buffer_size: The most MB in a bucket, which otherwise has an eighth of the model.
+        last_comm_buffer_size: The least MB in a bucket, unless `comm_buffer_size` is less.
         find_unused_parameters: Has no effect, as they are always found.
         group: Must be `None`.
     """
@@ -49,7 +49,7 @@ class DataParallel(Layer):
             )
         super().__init__()
         self._layers = layers
-        self._group = _Replica(layers, comm_buffer_size * (1 << 20))
+        self._group = _Replica(layers, last_comm_buffer_size * (1 << 20), comm_buffer_size * (1 << 20))
         if (reducer := world().reducer) is not None:
             reducer.add(self._group, layers.parameters())
             self._group.share(0)
@@ -86,8 +86,8 @@ class DataParallel(Layer):
 
 
 class _Replica(Group):
-    def __init__(self, layer: Layer, bucket_bytes: float) -> None:
-        self.bucket_bytes = bucket_bytes
+    def __init__(self, layer: Layer, least_bytes: float, most_bytes: float) -> None:
+        self.least_bucket_bytes, self.most_bucket_bytes = least_bytes, most_bytes
         self._layer = weakref.ref(layer)
         self._parameters = weakref.WeakValueDictionary(dict(enumerate(layer.parameters())))
         self._patterns: list[object] = []

@@ -1,5 +1,6 @@
 """Plain scripts under `mpiexec`. `rank_programs.py` has them, with their own checks."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,7 +15,8 @@ HERE = Path(__file__).parent
 
 def ranks_running(count, *cases, check=True):
     program = [sys.executable, "-W", "error::UserWarning", HERE / "rank_programs.py", *cases]
-    return mpiexec(count, *program, check=check, PYTHONPATH=str(HERE.parents[1]))
+    path = os.pathsep.join(filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
+    return mpiexec(count, *program, check=check, PYTHONPATH=path)
 
 
 def test_data_parallel_and_the_collective_strategy_match_one_process():

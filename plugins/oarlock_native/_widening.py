@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _GEMMS = {"matmul", "linear", "conv2d", "conv2d_input_grad", "conv2d_weight_grad"}
 _REDUCTIONS = {"sum", "max"}
-_WIDENED = _GEMMS | _REDUCTIONS | {"max_pool2d_grad"}
+_WIDENED = _GEMMS | _REDUCTIONS | {"max_pool2d_grad", "scatter_add"}
 _WIDENED |= {"oarlock.conv2d_transpose", "oarlock.resize", "oarlock.resize_grad"}
 
 

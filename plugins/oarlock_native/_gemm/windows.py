@@ -9,6 +9,7 @@ import attrs
 
 from oarlock_native._gemm.dense import dense_launch
 from oarlock_native._gemm.operands import Offsets, Weight, config_for
+from oarlock_native._kernels import grouped
 from oarlock_native._kernels.depthwise import TILE_ROWS, depthwise_gemm
 from oarlock_native._kernels.pairs import STRIP, pair_images
 from oarlock_native._kernels.windows import PADDED_AT_ONCE, fill_grid, pad_images
@@ -35,10 +36,20 @@ class Range(NamedTuple):
     step: Int
 
 
+def is_grouped(node: Node) -> bool:
+    return bool(node.attributes["groups"] != 1)
+
+
+def _group_sizes(node: Node) -> tuple[Any, Any]:
+    """How many channels a group of a convolution, or of one of its gradients, reads and writes."""
+    weight = node.outputs[0] if node.op.name == "conv2d_weight_grad" else node.inputs[1]
+    sizes = weight.spec.shape[1], weight.spec.shape[0] // node.attributes["groups"]
+    return sizes[::-1] if node.op.name == "conv2d_input_grad" else sizes
+
+
 def is_depthwise(node: Node) -> bool:
     """Whether a convolution, or one of its gradients, has a group for each input and each output channel."""
-    weight = node.outputs[0] if node.op.name == "conv2d_weight_grad" else node.inputs[1]
-    return bool(node.attributes["groups"] != 1 and weight.spec.shape[:2] == (node.attributes["groups"], 1))
+    return is_grouped(node) and _group_sizes(node) == (1, 1)
 
 
 def weight_layout(
@@ -53,9 +64,8 @@ def weight_layout(
 
 def is_supported(node: Node) -> bool:
     is_fixed = all(isinstance(one, int) for one in (*node.attributes["stride"], *node.attributes["dilation"]))
-    return (
-        is_fixed and config_for(node) is not None and (node.attributes["groups"] == 1 or is_depthwise(node))
-    )
+    has_groups = not is_grouped(node) or all(isinstance(one, int) and one for one in _group_sizes(node))
+    return is_fixed and has_groups and config_for(node) is not None
 
 
 @functools.cache
@@ -70,9 +80,14 @@ def for_few_channels(config: GemmConfig) -> GemmConfig:
 
 
 def window_gemm(lowering: Lowering, node: Node, gemm: Gemm) -> Launch:
-    if not is_depthwise(node):
+    if not is_grouped(node):
         return dense_launch(lowering, gemm)
     rows = gemm.batch * gemm.M
+    if not is_depthwise(node):
+        units = gemm.batch * ceil_div(gemm.M, grouped.TILE_ROWS * grouped.TILES_IN_A_UNIT)
+        tasks = lowering.tasks(rows * gemm.K * gemm.N / 16, units)
+        kernel = grouped.grouped_gemm(lowering.target, *_group_sizes(node))
+        return kernel.launch(tasks, b=gemm.b, **gemm.arguments())
     tasks = lowering.tasks(rows * gemm.K * gemm.N / 8, ceil_div(rows, TILE_ROWS))
     return depthwise_gemm(lowering.target).launch(tasks, b=gemm.b, **gemm.arguments())
 
@@ -141,17 +156,17 @@ class Padded:
         return Padded(result, [*self.launches, launch], shape, before, self.depth)
 
     def windows(
-        self, lowering: Lowering, corners: Sequence[Range], taps: Sequence[Range], *, depthwise: bool
+        self, lowering: Lowering, corners: Sequence[Range], taps: Sequence[Range], groups: int = 1
     ) -> Windows:
-        """A row for each image and corner; an element for each tap and, unless `depthwise`, channel."""
+        """A row for each image and corner; an element for each tap and channel of the first group."""
         images, height, width, channels = self.shape
-        line, summed = width * channels, 1 if depthwise else channels
+        line, summed = width * channels, channels // groups
         origin = self.before[0] * line + self.before[1] * channels
         rows, M, fill_rows = _grid(
             lowering, 0, (Range(0, images, 1), *corners), (height * line, line, channels)
         )
         ks, K, fill_ks = _grid(lowering, origin, (*taps, Range(0, summed, 1)), (line, channels, 1))
-        run = summed * (taps[1].length if taps[1].step == 1 else 1)
+        run = summed * (taps[1].length if taps[1].step == 1 == groups else 1)
         return Windows(Offsets(rows, ks, run), M, K * self.depth, [fill_rows, fill_ks])
 
 
@@ -191,4 +206,4 @@ def forward_windows(
         if images
         else Padded.spanning(lowering, node.inputs[0], starts, stops)
     )
-    return padded, padded.windows(lowering, corners, taps, depthwise=is_depthwise(node))
+    return padded, padded.windows(lowering, corners, taps, node.attributes["groups"])

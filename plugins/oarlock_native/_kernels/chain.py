@@ -7,7 +7,7 @@ import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock_native._codegen.expressions import BOOL, F32, F64, I8, I16, I32, I64, Expr, first_lanes
-from oarlock_native._kernels import maths
+from oarlock_native._kernels import maths, rarer_maths
 from oarlock_native._kernels.narrow import NARROW, from_bits, rounded, to_bits
 from oarlock_native._kernels.random_words import hash_words
 
@@ -38,7 +38,17 @@ def _saturated(x: Expr, zero: Expr) -> Expr:
 
 
 SATURATE = "quant.saturate"
-_COSTLY = {"exp": maths.exp, "log": maths.log, "log1p": maths.log1p, "tanh": maths.tanh, "erf": maths.erf}
+_COSTLY: dict[str, Callable[..., Expr]] = {
+    "exp": maths.exp,
+    "log": maths.log,
+    "log1p": maths.log1p,
+    "tanh": maths.tanh,
+    "erf": maths.erf,
+    "sin": rarer_maths.sin,
+    "cos": rarer_maths.cos,
+    "expm1": rarer_maths.expm1,
+    **dict.fromkeys(("pow", "power"), rarer_maths.power),
+}
 OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -49,6 +59,9 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "maximum": maths.maximum,
     "minimum": maths.minimum,
     "relu": lambda x: (x <= 0).select(0, x),
+    "floor": rarer_maths.floor,
+    "floor_divide": rarer_maths.floor_divide,
+    "remainder": rarer_maths.remainder,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "square": lambda x: x * x,
     "equal": lambda x, y: x.compare("==", y),

@@ -98,19 +98,33 @@ def gather_rows(f: KernelBuilder, dtype: str, itemsize: int) -> None:
 
 
 @kernel
-def add_rows(f: KernelBuilder, dtype: str) -> None:
-    """`source`, `[outer, length, width]`, plus `updates`, `[outer, count, width]`. In NumPy's order."""
-    source, updates, result = map(f.buffer, ("source", "updates", "result"))
+def scatter_rows(f: KernelBuilder, dtype: str, element: str | int) -> None:
+    """`source`, `[outer, length, width]`, with `updates`, `[outer, count, width]`, in NumPy's order.
+
+    They are added if `element` names a dtype, and otherwise put, as units of so many bytes. A task owns some
+    of the `parts` of `length`. `result` may be `source`, so every position is checked before any write.
+    """
+    kind = ELEMENTS[element] if isinstance(element, str) else UNITS[element]
+    source, updates, result = (f.buffer(name, kind) for name in ("source", "updates", "result"))
     indices = f.buffer("indices", ELEMENTS[dtype])
-    outer, count, length, width = f.sizes("outer count length width")
-    with f.loop(*f.task_range(outer)) as slab:
-        table = result + slab * length * width
-        copy_elements(f, source + slab * length * width, table, length * width)
+    outer, parts, count, length, width = f.sizes("outer parts count length width")
+    with f.loop(0, count) as at:
+        _checked_position(f, indices + at)
+    with f.loop(*f.task_range(outer * parts)) as unit:
+        slab, part = unit // parts, unit % parts
+        first, end = length * part // parts, length * (part + 1) // parts
+        start, table = (slab * length + first) * width, result + slab * length * width
+        with f.when(source.address().compare("!=", result.address())):
+            copy_elements(f, source + start, result + start, (end - first) * width)
         with f.loop(0, count) as at:
-            row = table + _checked_position(f, indices + at) * width
-            update = updates + (slab * count + at) * width
-            for column, lanes in _pieces(f, width):
-                (row + column).store((row + column).load(lanes) + (update + column).load(lanes))
+            position = _checked_position(f, indices + at)
+            row, update = table + position * width, updates + (slab * count + at) * width
+            with f.when((position >= first) & (position < end)):
+                for column, lanes in _pieces(f, width):
+                    values = (update + column).load(lanes)
+                    (row + column).store(
+                        (row + column).load(lanes) + values if isinstance(element, str) else values
+                    )
 
 
 @kernel

@@ -21,7 +21,7 @@ _ERF_ABOVE = (1.12837915, 0.19040741, 0.0527488523, 0.00376565886, 0.00028488391
 _ERF_BELOW = (1.0, 0.502076914, 0.114109506, 0.0149692999, 0.00116254615, 3.80917338e-05)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Lowest power first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -35,7 +35,7 @@ def exp(x: Expr) -> Expr:
     rounded = x.fma(1 / math.log(2), ROUNDER)
     whole = rounded - ROUNDER
     rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
-    result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    result = polynomial(rest, [1 / math.factorial(power) for power in range(8)])
     # 2^n in two factors, since n itself may be outside the range of a float's exponent.
     biased = rounded.reinterpret(I32) - x.like(ROUNDER).reinterpret(I32) + 2 * 127
     half = biased >> 1
@@ -47,7 +47,7 @@ def exp_of_negative(x: Expr) -> Expr:
     x = x.max(-88)
     rounded = x.fma(1 / math.log(2), ROUNDER + 127)  # which leaves the bits of 2^n's exponent
     rest = (rounded - (ROUNDER + 127)).fma(-math.log(2), x)
-    return _polynomial(rest, _EXP) * (rounded.reinterpret(I32) << 23).reinterpret(F32)
+    return polynomial(rest, _EXP) * (rounded.reinterpret(I32) << 23).reinterpret(F32)
 
 
 def log(x: Expr) -> Expr:
@@ -59,7 +59,7 @@ def log(x: Expr) -> Expr:
     fraction = large.select(fraction * 0.5, fraction)
     exponent = ((bits >> 23) - 127 + large.convert(I32) - subnormal.convert(I32) * 24).convert(F32)
     ratio = (fraction - 1) / (fraction + 1)
-    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    series = ratio * polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
     result = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, series))
     outside = x.compare("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, outside)
@@ -69,7 +69,7 @@ def tanh(x: Expr) -> Expr:
     """1 - 2 / (e^2x + 1), and Taylor's series near zero, where that would cancel."""
     size = x.intrinsic("fabs")
     far = (x.like(1) - x.like(2) / (exp(size + size) + 1)).intrinsic("copysign", x)
-    near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    near = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     return (size < 0.35).select(near, far)
 
 
@@ -83,7 +83,7 @@ def log1p(x: Expr) -> Expr:
 def erf(x: Expr) -> Expr:
     """x * P(x²) / Q(x²), fitted for the least greatest relative error."""
     size, square = x.intrinsic("fabs"), x * x
-    ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+    ratio = size * polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW)
     return (size >= _ERF_IS_ONE).select(1, ratio.min(1)).intrinsic("copysign", x)
 
 

@@ -21,6 +21,12 @@ def copy_elements(f: KernelBuilder, source: Pointer, result: Pointer, length: Ex
         (result + column).store((source + column).load(f.lanes, count), count)
 
 
+@kernel
+def fill_zeros(f: KernelBuilder, itemsize: int) -> None:
+    for index, count in f.vectors(*f.task_range(f.size("count")), f.lanes):
+        (f.buffer("result", UNITS[itemsize]) + index).store(f.vector(0, UNITS[itemsize]), count)
+
+
 def _corners(f: KernelBuilder, index: Expr, outer_axes: int, itemsize: int) -> tuple[Pointer, Pointer]:
     """Where one position along the outer axes is, in the source and in the result."""
     source, result = f.buffer("source", UNITS[itemsize]), f.buffer("result", UNITS[itemsize])

@@ -13,6 +13,7 @@ from oarlock_native._gemm.windows import (
     for_few_channels,
     forward_windows,
     is_depthwise,
+    is_grouped,
     is_supported,
     weight_layout,
     window_gemm,
@@ -52,10 +53,12 @@ class ConvolutionStep(GemmStep):
         return node.op.name == "conv2d" and is_supported(node)
 
     def label(self, state: Mapping[Value, Storage]) -> str:
-        return "depthwise convolution" if is_depthwise(self.node) else super().label(state)
+        if is_grouped(self.node):
+            return "depthwise convolution" if is_depthwise(self.node) else "grouped convolution"
+        return super().label(state)
 
     def weights(self) -> Collection[Value]:
-        return () if is_depthwise(self.node) else super().weights()
+        return () if is_grouped(self.node) else super().weights()
 
     def pattern_of_values(self, state: Mapping[Value, Storage]) -> NMPattern | None:
         weight = self.node.inputs[1]
@@ -77,7 +80,7 @@ class ConvolutionStep(GemmStep):
         is_direct = is_depthwise(self.node) and all(
             isinstance(n, int) and n <= LARGEST_WINDOW for n in shape[2:]
         )
-        takes_ending = is_direct or not (is_depthwise(self.node) or self.is_sparse(lowering.state))
+        takes_ending = is_direct or not (is_grouped(self.node) or self.is_sparse(lowering.state))
         ending = self.ending(may_narrow=not is_direct) if takes_ending else None
         c, epilogue = self.ended(lowering, ending)
         ending = ending or FusedEnding()
@@ -90,14 +93,14 @@ class ConvolutionStep(GemmStep):
         gemm = functools.partial(
             Gemm, config=config, b=b, c=c, N=shape[0], bias=ending.bias, ending=ending, epilogue=epilogue
         )
-        if (*shape[2:], *options["stride"], *options["padding"]) == (1, 1, 1, 1, 0, 0, 0, 0):
+        if (options["groups"], *shape[2:], *options["stride"], *options["padding"]) == (1,) * 5 + (0,) * 4:
             return launches + self.multiply(
                 lowering, gemm(a=self.node.inputs[0], M=prod(positions), K=shape[1])
             )
         padded, windows = forward_windows(lowering, self.node, positions[1:], shape[2:], options)
         launches += (*padded.launches, *windows.launches)
         whole = gemm(a=padded.buffer, offsets=windows.offsets, M=windows.M, K=windows.K)
-        if is_depthwise(self.node):
+        if is_grouped(self.node):
             return [*launches, window_gemm(lowering, self.node, whole)]
         return launches + self.multiply(lowering, whole)
 

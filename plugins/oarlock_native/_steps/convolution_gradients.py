@@ -12,6 +12,7 @@ from oarlock_native._gemm.windows import (
     Range,
     forward_windows,
     is_depthwise,
+    is_grouped,
     is_supported,
     window_gemm,
 )
@@ -101,12 +102,16 @@ class InputGradientStep(StepWithEpilogue):
         padded = Padded.spanning(lowering, grad, *zip(*map(_span, phases), strict=True))
         count, tap_size = prod(shape), shape[0] * shape[1]
         by_taps = lowering.temporary(itemsize * count)
-        launches = [*padded.launches, *transposing(lowering, weight, by_taps, shape, (2, 3, 0, 1), itemsize)]
+        groups = options["groups"]
+        is_parted = is_grouped(self.node) and not is_depthwise(self.node)  # a row of B has all the groups
+        parted = (groups, shape[0] // groups, *shape[1:]) if is_parted else shape
+        order = (3, 4, 1, 0, 2) if is_parted else (2, 3, 0, 1)
+        launches = [*padded.launches, *transposing(lowering, weight, by_taps, parted, order, itemsize)]
         if padded.launches:  # those zeros, times an infinite weight, would be NaN
             tasks = lowering.tasks(count / 4, count)
             launches.append(require_finite(lowering.target).launch(tasks, source=by_taps, count=count))
 
-        ending = None if is_depthwise(self.node) else self.narrowing()
+        ending = None if is_grouped(self.node) else self.narrowing()
         result, epilogue = self.ended(lowering, ending)
         is_strided, b, c = math.prod(stride) > 1, by_taps, result
         if is_strided:
@@ -117,7 +122,7 @@ class InputGradientStep(StepWithEpilogue):
                 [Range(0, one.pixels.length, 1) for one in (down, across)],
                 (down.shifts, across.shifts),
             )
-            windows = padded.windows(lowering, corners, shifts, depthwise=is_depthwise(self.node))
+            windows = padded.windows(lowering, corners, shifts, groups)
             sizes: dict[str, Any] = {
                 "M": windows.M,
                 "N": N,

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock_native._kernels.indexing import add_rows, first_mentions, gather_rows, locate, one_hot, put_rows
+import attrs
+
+from oarlock.extension.ops import Spec, find_op
+from oarlock_native._kernels.elementwise import ELEMENTS_PER_UNIT, elementwise
+from oarlock_native._kernels.indexing import (
+    first_mentions,
+    gather_rows,
+    locate,
+    one_hot,
+    put_rows,
+    scatter_rows,
+)
 from oarlock_native._kernels.windows import fill_grid
 from oarlock_native._lowering.formulas import Int, largest, later, prod
 from oarlock_native._lowering.steps import Step
-from oarlock_native._steps.movement import copying, in_units, is_movable
+from oarlock_native._runtime.memory import ceil_div
+from oarlock_native._steps.loops import Loop, LoopStep
+from oarlock_native._steps.movement import in_units, is_movable
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Hashable, Sequence
 
     from oarlock.extension.programs import Node, Value
     from oarlock_native._codegen.builder import Launch
@@ -121,75 +135,96 @@ class GatherStep(Step):
         return [*positions.launches, launch]
 
 
+def _chosen(node: Node) -> Value:
+    """The updates of a scatter, in the shape of what its indices choose."""
+    (table, updates, *indices), axis = node.inputs, node.attributes["axis"]
+    by_axis = itertools.zip_longest(*(one.spec.shape[::-1] for one in indices), fillvalue=1)
+    positions = [next((size for size in sizes if size != 1), 1) for sizes in by_axis][::-1]
+    shape = (*table.spec.shape[:axis], *positions, *table.spec.shape[axis + len(indices) :])
+    return (
+        updates
+        if shape == updates.spec.shape
+        else attrs.evolve(updates, spec=Spec(shape, updates.spec.dtype))
+    )
+
+
+def _spreading(node: Node) -> Node:
+    return attrs.evolve(node, op=find_op("broadcast_to"), inputs=node.inputs[1:2], outputs=(_chosen(node),))
+
+
 class ScatterStep(Step):
-    """`scatter` along the first axes, with an update for each position."""
+    """`scatter`. Updates that broadcast are spread first."""
 
     kind = "scatter"
 
     @staticmethod
     def supports(node: Node) -> bool:
-        if node.op.name != "scatter" or node.attributes["axis"] or not _are_positions(node.inputs[2:]):
+        if node.op.name != "scatter" or not _are_positions(node.inputs[2:]) or not is_movable(node.inputs[0]):
             return False
-        table, updates, *indices = (value.spec.shape for value in node.inputs)
-        fullest = max(indices, key=lambda shape: (len(shape), -shape.count(1)))
-        pairs = (pair for shape in indices for pair in zip(shape[::-1], fullest[::-1], strict=False))
-        is_covered = all(own in (1, size) for own, size in pairs)
-        return is_covered and updates == fullest + table[len(indices) :] and is_movable(node.inputs[0])
+        return _chosen(node) is node.inputs[1] or LoopStep.supports(_spreading(node))
+
+    def may_overwrite(self) -> tuple[Value, Value]:
+        return self.node.outputs[0], self.node.inputs[0]
 
     def launches(self, lowering: Lowering) -> list[Launch]:
-        (source, updates, *indices), (result,) = self.node.inputs, self.node.outputs
-        positions = _positions(lowering, self.node, indices, updates)
-        width, unit = in_units(source, prod(lowering.shape(source.spec.shape)[len(indices) :]))
-        rows = [(positions.arguments["length"], width)]
-        return [
-            *positions.launches,
-            copying(lowering, source, result, rows, width, unit, gathers=True),
-            put_rows(lowering.target, positions.dtype, unit).launch(
-                1, table=result, values=updates, width=width, **positions.arguments
-            ),
-        ]
+        node, (source, updates, *indices) = self.node, self.node.inputs
+        positions = _positions(lowering, node, indices, chosen := _chosen(node))
+        launches, count, length = (
+            positions.launches,
+            positions.arguments["count"],
+            positions.arguments["length"],
+        )
+        values: Hashable = updates
+        if chosen is not updates:
+            spreading = _spreading(node)
+            *_, arguments = (
+                loop := Loop([spreading], spreading.outputs, chosen.spec.shape, False)
+            ).arguments(lowering)
+            arguments["result0"] = values = lowering.temporary(size := lowering.bytes_of(chosen))
+            tasks = lowering.tasks(size / 8, ceil_div(size, 8 * ELEMENTS_PER_UNIT))
+            launches.append(elementwise(lowering.target, loop.chain).launch(tasks, **arguments))
+        outer, width = _around(lowering.shape(source.spec.shape), node.attributes["axis"], len(indices))
+        adds = node.op.name == "scatter_add"
+        width, unit = (width, source.spec.dtype.name) if adds else in_units(source, width)
+        parts = later(_parts_of_a_table, outer, width, lowering.threads)
+        launch = scatter_rows(lowering.target, positions.dtype, unit).launch(
+            lowering.tasks(outer * (count * (width / 2 + 10) + length * width / 4), outer * parts),
+            source=source,
+            updates=values,
+            result=node.outputs[0],
+            outer=outer,
+            parts=parts,
+            width=width,
+            **positions.arguments,
+        )
+        return [*launches, launch]
 
 
-def _has_a_row_for_each_position(node: Node, axis: int) -> bool:
-    """Whether a node that writes rows has one index tensor, and nothing to broadcast."""
-    if len(node.inputs) != 3:
-        return False
-    table, rows, indices = (value.spec for value in node.inputs)
-    chosen = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
-    # Two free sizes with different names may be equal, or one of them may be 1.
-    return indices.dtype.name in _INDEX_TYPES and rows.shape == chosen
-
-
-class ScatterAddStep(Step):
-    """`scatter_add` along one axis, as for an embedding's gradient."""
-
-    kind = "scatter"
+class ScatterAddStep(ScatterStep):
+    """`scatter_add`, as for an embedding's gradient."""
 
     @staticmethod
     def supports(node: Node) -> bool:
         return (
             node.op.name == "scatter_add"
-            and node.inputs[0].spec.dtype.name == "float32"
-            and _has_a_row_for_each_position(node, node.attributes["axis"])
+            and node.inputs[0].spec.dtype.name in ("float32", *_INDEX_TYPES)
+            and _are_positions(node.inputs[2:])
         )
 
-    def launches(self, lowering: Lowering) -> list[Launch]:
-        (source, updates, indices), axis = self.node.inputs, self.node.attributes["axis"]
-        shape, count = lowering.shape(source.spec.shape), prod(lowering.shape(indices.spec.shape))
-        outer, width = _around(shape, axis)
-        launch = add_rows(lowering.target, indices.spec.dtype.name).launch(
-            lowering.tasks(outer * (count * (width / 2 + 10) + shape[axis] * width / 4), outer),
-            source=source,
-            updates=updates,
-            indices=indices,
-            result=self.node.outputs[0],
-            outer=outer,
-            count=count,
-            length=shape[axis],
-            width=width,
-            wrap=shape[axis] if self.node.attributes["wraps"] else 0,
-        )
-        return [launch]
+
+def _parts_of_a_table(tables: int, width: int, threads: int) -> int:
+    """Each part's task reads all the positions, which only long rows make up for."""
+    return ceil_div(threads, tables) if width >= 16 else 1
+
+
+def _has_a_row_for_each_position(node: Node) -> bool:
+    """Whether a node that writes rows has one index tensor, and nothing to broadcast."""
+    if len(node.inputs) != 3:
+        return False
+    table, rows, indices = (value.spec for value in node.inputs)
+    chosen = (*indices.shape, *table.shape[1:])
+    # Two free sizes with different names may be equal, or one of them may be 1.
+    return indices.dtype.name in _INDEX_TYPES and rows.shape == chosen
 
 
 class AssignRowsStep(Step):
@@ -201,7 +236,7 @@ class AssignRowsStep(Step):
             node.op.name == "assign_rows"
             and is_movable(node.inputs[0])
             and node.inputs[0] not in node.inputs[1:]
-            and _has_a_row_for_each_position(node, 0)
+            and _has_a_row_for_each_position(node)
         )
 
     def launches(self, lowering: Lowering) -> list[Launch]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from oarlock.extension.ops import is_float, is_narrow
+import attrs
+import numpy as np
+
+from oarlock.extension.ops import Spec, is_float, is_narrow
 from oarlock_native._codegen import targets
 from oarlock_native._gemm.operands import FusedEnding
 from oarlock_native._kernels.chain import ELEMENTS, OPERATIONS, REDUCTIONS, Chain, Term
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     from oarlock_native._codegen.builder import Launch
     from oarlock_native._lowering.steps import Lowering
 
+_ONLY_FLOATS = {"power": True, "floor_divide": False, "remainder": False}  # or else only integers
+
 
 class Loop:
     """Nodes over one `shape`, as a chain and its arguments. With `keeps_rows`, a row is the last axis."""
@@ -38,6 +43,8 @@ class Loop:
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[Value], shape: Shape, keeps_rows: bool
     ) -> None:
+        self._exponents: dict[Value, object] = {}
+        nodes = [self._with_exponent(node) if node.op.name == "pow" else node for node in nodes]
         self.operands = _read_from_memory(nodes)
         self.results = [*outputs, *dict.fromkeys(node.assigned for node in nodes if node.assigned)]
 
@@ -65,6 +72,13 @@ class Loop:
         results = tuple((numbers[value], value.spec.shape == shape) for value in self.results)
         self.chain = Chain(tuple(terms), results, len(self._axes) - 1)
 
+    def _with_exponent(self, node: Node) -> Node:
+        """A chain has no attributes, so it becomes an operand."""
+        exponent = attrs.evolve(node.outputs[0], spec=Spec((), np.dtype("float32")))
+        with np.errstate(over="ignore"):
+            self._exponents[exponent] = np.float32(node.attributes["exponent"])
+        return attrs.evolve(node, inputs=(*node.inputs, exponent))
+
     def arguments(self, lowering: Lowering) -> tuple[Int, Int, dict[str, object]]:
         """The number of rows, their width, and all that the kernels take."""
         *outer, width = sizes = [prod(lowering.shape(run)) for _, run in self._axes]
@@ -72,7 +86,7 @@ class Loop:
         arguments |= {f"axis{axis}": size for axis, size in enumerate(sizes)}
         arguments |= {f"result{index}": value for index, value in enumerate(self.results)}
         for index, value in enumerate(self.operands):
-            arguments[f"operand{index}"] = value
+            arguments[f"operand{index}"] = self._exponents.get(value, value)
             stride = 1
             for axis in reversed(range(len(sizes))):
                 follows = self._axes[axis][0][index]
@@ -99,6 +113,8 @@ class LoopStep(Step):
         dtypes = [value.spec.dtype for value in node.inputs + node.outputs]
         if node.op.name == "cast" and is_float(dtypes[0]) and dtypes[1].kind in "iu":
             return False  # LLVM leaves the result undefined for NaN and for what does not fit
+        if _ONLY_FLOATS.get(node.op.name, is_float(dtypes[0])) != is_float(dtypes[0]):
+            return False
         known = node.op.name in OPERATIONS or node.op.name == "assign"
         return known and all(one.name in ELEMENTS and can_convert(targets.host(), one.name) for one in dtypes)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock_native._kernels.transposition import (
     INTERLEAVED,
+    fill_zeros,
     interleave,
     move_elements,
     move_rows,
@@ -170,23 +171,36 @@ class CopyStep(Step):
 
 
 class StridedSliceStep(Step):
-    """A `slice` that skips or goes backwards, as a flip does."""
+    """A `slice` that skips or goes backwards, as a flip does, and `unslice`, the gradient of any slice."""
 
     kind = "strided copy"
 
     @staticmethod
     def supports(node: Node) -> bool:
-        return node.op.name == "slice" and is_movable(node.inputs[0])
+        return node.op.name in ("slice", "unslice") and is_movable(node.inputs[0])
 
     def launches(self, lowering: Lowering) -> list[Launch]:
-        (whole,), (part,), options = self.node.inputs, self.node.outputs, lowering.attributes(self.node)
+        gathers, options = self.node.op.name == "slice", lowering.attributes(self.node)
+        whole, part = (*self.node.inputs, *self.node.outputs)[:: 1 if gathers else -1]
         shape, step = lowering.shape(whole.spec.shape), options["step"]
         axis = options["axis"] % len(shape)
         count, (inner, unit) = lowering.shape(part.spec.shape)[axis], in_units(whole, prod(shape[axis + 1 :]))
         first = later(_first_index, options["start"], shape[axis], step)
         later(_require_all_within, first, count, step, shape[axis])
         axes = [(prod(shape[:axis]), shape[axis] * inner), (count, step * inner)]
-        return [copying(lowering, Inside(whole, first * inner * unit), part, axes, inner, unit, gathers=True)]
+        axes, length = (axes[:1], count * inner) if step == 1 else (axes, inner)
+        copy = copying(
+            lowering, Inside(whole, first * inner * unit), part, axes, length, unit, gathers=gathers
+        )
+        if gathers:
+            return [copy]
+        total = prod(shape[: axis + 1]) * inner
+        return [
+            fill_zeros(lowering.target, unit).launch(
+                lowering.tasks(total / 4, total), result=whole, count=total
+            ),
+            copy,
+        ]
 
 
 def _require_all_within(first: int, count: int, step: int, size: int) -> None:

@@ -28,25 +28,31 @@ def are_neighbours(axes: Sequence[int]) -> bool:
 
 
 class ReductionStep(Step):
-    """A sum or maximum over neighbouring axes. Scheduling may leave its input in 16 bits."""
+    """A sum or maximum with a pass for each run of neighbouring axes.
+
+    Scheduling may leave its input in 16 bits.
+    """
 
     kind = "reduction"
 
     @staticmethod
     def supports(node: Node) -> bool:
         known = node.op.name in REDUCTIONS and node.outputs[0].spec.dtype == "float32"
-        return (
-            known
-            and node.inputs[0].spec.dtype.name in ("float32", *NARROW)
-            and are_neighbours(node.attributes["axes"])
-        )
+        return known and node.inputs[0].spec.dtype.name in ("float32", *NARROW)
 
     def launches(self, lowering: Lowering) -> list[Launch]:
         (source,), (result,), name = self.node.inputs, self.node.outputs, self.node.op.name
         shape, axes = lowering.shape(source.spec.shape), self.node.attributes["axes"]
-        start, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
-        outer, length, inner = prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
-        return reducing(lowering, name, source, result, outer, length, inner, source.spec.dtype.name)
+        starts, stops = ([axis for axis in axes if axis + side not in axes] or [0] for side in (-1, 1))
+        launches, dtype = list["Launch"](), source.spec.dtype.name
+        earlier: Hashable = source
+        for start, last in zip(sorted(starts, reverse=True), sorted(stops, reverse=True), strict=True):
+            stop = last + bool(axes)
+            outer, length, inner = prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
+            target = result if start == min(starts) else lowering.temporary(4 * outer * inner)
+            launches += reducing(lowering, name, earlier, target, outer, length, inner, dtype)
+            earlier, dtype, shape = target, "float32", (*shape[:start], inner)
+        return launches
 
 
 class RunningSumStep(Step):

@@ -71,7 +71,7 @@ class TransposedConvolutionStep(GemmStep):
         padded = Padded.spanning(
             lowering, self.node.inputs[0], starts, [size[axis] + cuts[axis] for axis in (0, 1)]
         )
-        windows = padded.windows(lowering, [Range(0, count, 1) for count in size], taps, depthwise=False)
+        windows = padded.windows(lowering, [Range(0, count, 1) for count in size], taps)
         c, epilogue = self.destination(lowering)
         sizes = {"M": windows.M, "N": shape[1], "K": windows.K}
         gemm = Gemm(

@@ -67,12 +67,6 @@ def test_a_depthwise_layer_takes_its_bias_and_activation_along():
     assert [node.op.name for node in step.nodes] == ["conv2d", "add", "relu"]
 
 
-@pytest.mark.parametrize("shape", [(6, 2, 3, 3), (8, 1, 3, 3)])
-def test_other_groups_are_left_to_numpy(shape):
-    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, groups=4 // shape[1]))
-    assert kernels(assert_as_on_numpy(convolve, normal(2, 4, 5, 5), normal(*shape))).count("numpy") == 3
-
-
 @settings(max_examples=60)
 @given(
     st.integers(0, 3), st.integers(1, 40), pairs(4, 11), pairs(2, 4), pairs(1, 3), pairs(0, 1), st.booleans()

@@ -47,7 +47,8 @@ _COSTLY: dict[str, Callable[..., Expr]] = {
     "sin": rarer_maths.sin,
     "cos": rarer_maths.cos,
     "expm1": rarer_maths.expm1,
-    **dict.fromkeys(("pow", "power"), rarer_maths.power),
+    "pow": rarer_maths.power,
+    "power": rarer_maths.power,
 }
 OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,

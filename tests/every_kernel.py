@@ -15,6 +15,23 @@ from oarlock.nn import functional as F
 INT8_WEIGHTS = {"dense": (70, 45), "2:4": (37, 22, 1, 1), "paired": (37, 22, 2, 3)}
 
 
+def _training_under_a_mask(layer, x, place):
+    (mask,) = asp.prune_model(layer, mask_algo="mask_2d_greedy").values()
+    weight, mask, first = layer.weight, oarlock.to_tensor(mask != 0), layer.weight.numpy()
+
+    def step(x, noise):
+        x.stop_gradient = False
+        by_x, by_weight = oarlock.grad(layer(x).square().mean(), [x, weight])
+        with oarlock.no_grad():
+            oarlock.assign(oarlock.where(mask, weight - by_weight + noise, 0), weight)
+        return [by_x]
+
+    noise = normal(*weight.shape)
+    eager = [*step(oarlock.to_tensor(x), oarlock.to_tensor(noise)), weight.numpy()]
+    oarlock.extension.devices.storage_of(weight).replace(place(first))
+    return zip([*run_as_plan(step, place(x), place(noise)), weight.numpy()], eager, strict=True)
+
+
 def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     """Pairs of compiled and eager results. `place(array)` is what is fed or held instead of `array`."""
     sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
@@ -134,6 +151,11 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     for function, *arrays in cases:
         eager = function(*map(oarlock.to_tensor, arrays))
         yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)
+
+    for layer, x in [(nn.Linear(70, 45), normal(rows, 70)) for rows in (3, 131)] + [
+        (nn.Conv2D(8, 21, 2, padding=1), normal(2, 8, 3, 5))
+    ]:
+        yield from _training_under_a_mask(layer, x, place)
 
     table, rows, ids = oarlock.zeros([5, 13]), normal(3, 13), np.array([4, 0, 2])
     storage = oarlock.extension.devices.storage_of(table)

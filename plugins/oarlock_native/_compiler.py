@@ -14,6 +14,7 @@ from oarlock_native._folding import with_folded_weights
 from oarlock_native._frame import Frame
 from oarlock_native._grouping import step_kind
 from oarlock_native._lowered import Lowered
+from oarlock_native._masked.segment import with_masked_variables
 from oarlock_native._runtime.workspaces import Workspace, idle_workspaces
 from oarlock_native._schedule import Schedule
 from oarlock_native._steps.int8 import has_edited_weight
@@ -38,7 +39,7 @@ class NativeCompiler:
     def compile(self, segment: Segment) -> CompiledSegment:
         if any(has_edited_weight(node, segment.mutable) for node in segment.nodes):
             return InterpretedSegment(segment)
-        return with_folded_weights(segment, NativeSegment)
+        return with_masked_variables(segment, lambda tiled: with_folded_weights(tiled, NativeSegment))
 
 
 class NativeSegment:

@@ -30,6 +30,7 @@ from oarlock_native._steps.random_words import RandomWordsStep
 from oarlock_native._steps.recurrence import RecurrenceStep
 from oarlock_native._steps.reductions import ReductionStep, RunningSumStep
 from oarlock_native._steps.resizing import ResizeStep
+from oarlock_native._steps.tiled import KeptGradientStep, RetilingStep, TiledProductStep
 from oarlock_native._steps.transposed_convolution import TransposedConvolutionStep
 
 if TYPE_CHECKING:
@@ -70,6 +71,9 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     ScatterAddStep,
     AssignRowsStep,
     FirstMentionsStep,
+    TiledProductStep,
+    KeptGradientStep,
+    RetilingStep,
 )
 
 

@@ -34,9 +34,13 @@ IMAGE_INPUTS = {
     "oarlock.conv2d_transpose": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
+    "tiled.conv2d": 1,
+    "tiled.conv2d_input_grad": 1,
+    "kept.conv2d_weight_grad": 2,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
 }
+_WEIGHT_GRADIENTS = ("conv2d_weight_grad", "kept.conv2d_weight_grad")
 _WEIGHTED = ("conv2d", "oarlock.conv2d_transpose")
 
 
@@ -66,7 +70,7 @@ def in_own_layout(node: Node, kernel: Callable[..., Sequence[Any]], arrays: Sequ
         one[:, :, None] if node.op.name in _WEIGHTED and one.ndim == 3 else one for one in arrays[images:]
     ]
     (result,) = kernel(*[one.transpose(CHANNELS_FIRST) for one in arrays[:images]], *others)
-    return result.transpose(CHANNELS_LAST) if images and node.op.name != "conv2d_weight_grad" else result
+    return result.transpose(CHANNELS_LAST) if images and node.op.name not in _WEIGHT_GRADIENTS else result
 
 
 def _permuted(shape: Shape, order: Sequence[int]) -> Shape:
@@ -120,7 +124,7 @@ class _Rewriter:
             inputs += map(self.restore, node.inputs[images:])
             if name in _WEIGHTED and node.attributes["groups"] == 1:
                 inputs[1] = self._stored_as.get(inputs[1], inputs[1])
-            result = node.outputs[0] if name == "conv2d_weight_grad" else self._new(node, CHANNELS_LAST)
+            result = node.outputs[0] if name in _WEIGHT_GRADIENTS else self._new(node, CHANNELS_LAST)
             self.nodes.append(attrs.evolve(node, inputs=tuple(inputs), outputs=(result,)))
         elif name == "transpose" and (twins or self._enters(node)):
             value, order = twins[0] if twins else (node.inputs[0], range(4))

@@ -1,11 +1,11 @@
-"""The cell of a weight that came from a file."""
+"""Cells whose values a compiler may hold in its own layout: weights from a file, and trained variables."""
 
 from __future__ import annotations
 
 import functools
 from typing import TYPE_CHECKING, ClassVar
 
-from oarlock._kernel.base.state import stamps
+from oarlock._kernel.base.state import lock, stamps
 from oarlock._kernel.base.storage import Storage
 
 if TYPE_CHECKING:
@@ -52,3 +52,37 @@ class LoadedStorage(Storage):
     @functools.cached_property
     def array(self) -> Array:
         return self._restore()
+
+
+class _OffloadedStorage(Storage):
+    """What another kind of cell is while it has no array. Reading or setting that gives it its kind back."""
+
+    _restore: Callable[[], Array]
+    _kind: type[Storage]
+
+    @property
+    def array(self) -> Array:
+        with lock:
+            if type(self) is _OffloadedStorage:  # or else another thread has been first
+                self.array = self._restore()
+        return self.array
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        vars(self)["array"], self.__class__ = array, self._kind  # type: ignore[assignment]
+        del self._restore
+
+
+def offload_variable(storage: Storage, restore: Callable[[], Array]) -> Array | None:
+    """Have a variable drop its array, which is returned if it had one. `restore()` gives it when it is read.
+
+    Unlike `Storage.offload`, this is no offer: the compiler updates the values in its own layout.
+    """
+    array = vars(storage).get("array")
+    if isinstance(storage, LoadedStorage):
+        storage.offload(restore)
+    else:
+        vars(storage).setdefault("_kind", type(storage))
+        vars(storage).update(array=None, _restore=restore)
+        storage.__class__ = _OffloadedStorage
+    return array

@@ -9,7 +9,7 @@ from oarlock._model.cores import thread_count
 from oarlock._model.introspection import host_array, storage_of, tensor_of
 from oarlock._ops.dropout import least_kept, random_words, words_key
 from oarlock._ops.exchange import move_in_place
-from oarlock._ops.loaded_storage import LoadedStorage
+from oarlock._ops.loaded_storage import LoadedStorage, offload_variable
 
 __all__ = [
     "Group",
@@ -25,6 +25,7 @@ __all__ = [
     "merge_runs",
     "move_in_place",
     "next_seed",
+    "offload_variable",
     "random_words",
     "storage_of",
     "tensor_of",

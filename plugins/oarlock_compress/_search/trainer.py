@@ -49,12 +49,17 @@ class _RelativeAdam(oarlock.optimizer.Adam):
     def __init__(self, scales: Mapping[Tensor, Tensor]) -> None:
         super().__init__(0.0, beta2=0.99, epsilon=1e-12, parameters=list(scales))
         self._scales = scales
+        self._masks = {one: constant(one.numpy() != 0) for one in scales if one.ndim > 1}
 
     def update(
         self, parameter: Tensor, grad: Tensor, rate: Tensor, state: dict[str, Tensor], options: Any
     ) -> Tensor:
         values = super().update(parameter, grad, rate * self._scales[parameter], state, options)
-        return values if parameter.ndim == 1 else oarlock.where(parameter != 0, values, 0)
+        if (mask := self._masks.get(parameter)) is None:
+            return values
+        # With the moments masked too, nothing needs the gradient at the pruned positions.
+        state.update({name: oarlock.where(mask, one, 0) for name, one in state.items() if one.ndim})
+        return oarlock.where(mask, values, 0)
 
 
 def _parameter(array: NDArray[Any]) -> Tensor:

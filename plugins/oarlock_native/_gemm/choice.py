@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from oarlock_native._gemm.config import GemmConfig
 
 
+_SHORTEST_SIDE = 64
+
+
 def sparse_layout(pattern: NMPattern | None) -> SparseLayout | None:
     """`None` if the sparse kernels cannot take the pattern, or would gain nothing from it."""
     if pattern is None or 2 * pattern.keep > pattern.m:
@@ -25,3 +28,8 @@ def sparse_layout(pattern: NMPattern | None) -> SparseLayout | None:
 
 def is_too_narrow(config: GemmConfig, outputs: int) -> bool:
     return outputs < config.sparse.fewest_outputs and not os.environ.get("OARLOCK_ALWAYS_SPARSE")
+
+
+def pays_in_training(K: int, N: int) -> bool:
+    """Whether a weight that changes in every step is large enough, since both A and C must be transposed."""
+    return min(K, N) >= _SHORTEST_SIDE or bool(os.environ.get("OARLOCK_ALWAYS_SPARSE"))

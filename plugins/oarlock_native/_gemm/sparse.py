@@ -6,6 +6,8 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import attrs
+
 from oarlock_native._gemm import weights
 from oarlock_native._gemm.operands import PackedB, Weight
 from oarlock_native._kernels.panels import K_PER_UNIT
@@ -15,6 +17,10 @@ from oarlock_native._lowering.formulas import Int, later_fields
 from oarlock_native._runtime.memory import ceil_div, round_up
 
 if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from numpy.typing import NDArray
+
     from oarlock_native._codegen.builder import Launch
     from oarlock_native._gemm.config import GemmConfig
     from oarlock_native._gemm.operands import Gemm
@@ -23,6 +29,14 @@ if TYPE_CHECKING:
 
 _TASK_COLUMNS = 256  # their part of C stays in L2
 _PANELS_FOR_A_THREAD = 4  # from here on, each thread packs its own
+
+
+@attrs.frozen(eq=False)
+class SplitB:
+    """A B that is in tiles already, with the words of its positions apart from its values."""
+
+    values: Hashable
+    words: NDArray[Any]
 
 
 class _Rows(NamedTuple):
@@ -43,8 +57,11 @@ def _split_rows(config: GemmConfig, has_gemv: bool, M: int) -> _Rows:
 
 def sparse_launches(lowering: Lowering, gemm: Gemm, layout: SparseLayout) -> list[Launch]:
     chunks = ceil_div(gemm.K, layout.depth)
-    b_tiles, launches = _tiles(lowering, gemm, layout, chunks)
-    common = {"b_tiles": b_tiles, "N": gemm.N, "chunks": chunks, **gemm.bias_arguments()}
+    tiles, launches = (
+        (gemm.b.values, []) if isinstance(gemm.b, SplitB) else _tiles(lowering, gemm, layout, chunks)
+    )
+    words = gemm.b.words if isinstance(gemm.b, SplitB) else None
+    common = {"b_tiles": tiles, "b_words": words, "N": gemm.N, "chunks": chunks, **gemm.bias_arguments()}
     common["padded_K"] = round_up(chunks * layout.depth, lowering.target.lanes)
     has_gemv = layout.m == 4 and not gemm.offsets
     whole, last, few = later_fields(_Rows, _split_rows, gemm.config, has_gemv, gemm.M)
@@ -124,7 +141,8 @@ def _gemm(
         pack_a = sparse.pack_a_windows(target).launch(1, source=gemm.a, run=offsets.run, **sizes, **tables)
         parts = K // offsets.run
     else:
-        pack_a = sparse.pack_a(target).launch(1, source=Inside(gemm.a, types.a.itemsize * top * K), **sizes)
+        source = Inside(gemm.a, types.a.itemsize * top * K)
+        pack_a = sparse.pack_a(target).launch(1, source=source, run=K_PER_UNIT, **sizes)
         parts = ceil_div(padded_K, K_PER_UNIT)
     a = lowering.temporary(types.a.itemsize * panels.in_memory * panels.width * padded_K)
     packing = sizes | {"a": a, "pack_a": pack_a, "parts": parts}
@@ -133,7 +151,7 @@ def _gemm(
     shared_units = (1 - panels.are_private) * panels.in_memory * parts
     return [
         pack_shared(target).launch(lowering.tasks(M * K / 2, shared_units), **packing),
-        sparse.gemm(target, layout, panels.vectors).launch(
+        sparse.gemm(target, layout, panels.vectors, isinstance(gemm.b, SplitB)).launch(
             panels.tasks,
             task_strips=panels.task_strips,
             private_panels=panels.are_private,
@@ -171,7 +189,7 @@ def _gemv(
     c = Inside(gemm.c, types.c.itemsize * top * N)
     return [
         sparse.pad_a(target).launch(has_rows, source=source, a=a, M=M, K=K, padded_K=padded_K),
-        sparse.gemv(target, layout, *tile).launch(
+        sparse.gemv(target, layout, *tile, isinstance(gemm.b, SplitB)).launch(
             tasks, a=a, c=c, M=M, first_row=top, epilogue=gemm.epilogue, **common
         ),
     ]

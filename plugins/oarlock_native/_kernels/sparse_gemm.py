@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock_native._codegen.builder import KernelBuilder, Variable, kernel
-from oarlock_native._codegen.expressions import F32, F64, I8, I32, I64
-from oarlock_native._kernels.panels import K_PER_UNIT, Matrix, transposed, write_square, zero_if_finite
+from oarlock_native._codegen.expressions import F32, F64, I8, I64
+from oarlock_native._kernels.panels import Matrix, transposed, write_square, zero_if_finite
+from oarlock_native._kernels.tiles import BTiles
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -39,11 +40,11 @@ def pack_shared(f: KernelBuilder) -> None:
 
 @kernel
 def pack_rows(f: KernelBuilder) -> None:
-    """`K_PER_UNIT` of K of one panel of a matrix's rows. NaN and infinity are declined."""
-    (top, part, address), (M, K, width, padded_K) = f.caller_args(3), f.sizes("M K width padded_K")
+    """One `run` of K of one panel of a matrix's rows. NaN and infinity are declined."""
+    (top, part, address), (M, K, run, width, padded_K) = f.caller_args(3), f.sizes("M K run width padded_K")
     matrix, unusual = Matrix(f.buffer("source"), K, M, is_transposed=True), f.variable(f.vector(0))
-    k0, panel = part * K_PER_UNIT, f.scratch.at(address)
-    with f.loop(0, width, f.lanes) as row, f.loop(k0, (k0 + K_PER_UNIT).min(padded_K), f.lanes) as k:
+    k0, panel = part * run, f.scratch.at(address)
+    with f.loop(0, width, f.lanes) as row, f.loop(k0, (k0 + run).min(padded_K), f.lanes) as k:
         square = matrix.square(f, k, top + row)
         for n, vector in enumerate(square):
             (panel + ((k + n) * width + row)).store(vector)
@@ -52,7 +53,7 @@ def pack_rows(f: KernelBuilder) -> None:
 
 
 @kernel
-def sparse_gemm(f: KernelBuilder, layout: SparseLayout, vectors: int) -> None:
+def sparse_gemm(f: KernelBuilder, layout: SparseLayout, vectors: int, is_split: bool) -> None:
     """C = AB + bias, with A in panels whose first `vectors` hold rows.
 
     A unit of work is one panel by `task_strips` strips of B. With `private_panels`, each thread packs the
@@ -69,17 +70,16 @@ def sparse_gemm(f: KernelBuilder, layout: SparseLayout, vectors: int) -> None:
         with f.when(is_private & is_new), f.loop(0, f.size("parts")) as part:
             f.delegate("pack_a", top, part, panel.address())
         own = (strips - first_strip).min(task_strips)
-        _multiply(f, layout, vectors, panel, first_strip, own)
+        _multiply(f, BTiles(f, layout, is_split), vectors, panel, first_strip, own)
         f.delegate("store", top, first_strip * f.lanes, ((first_strip + own) * f.lanes).min(N))
 
 
 def _multiply(
-    f: KernelBuilder, layout: SparseLayout, vectors: int, panel: Pointer, first_strip: Expr, strips: Expr
+    f: KernelBuilder, b: BTiles, vectors: int, panel: Pointer, first_strip: Expr, strips: Expr
 ) -> None:
     """One panel by some strips, which leaves their part of C transposed in the scratch memory."""
-    b_tiles, bias, chunks = f.buffer("b_tiles"), f.buffer("bias"), f.size("chunks")
+    layout, bias, chunks = b.layout, f.buffer("bias"), f.size("chunks")
     lanes, width = f.lanes, panel_width(f.lanes, vectors)
-    chunk_size = layout.vectors * lanes
     tile_columns = next(n for n in (8, 4, 2, 1) if n <= lanes and n * vectors <= f.target.registers * 3 // 4)
     block_chunks = min(max(1, _BLOCK_BYTES // (4 * width * layout.depth)), _BLOCK_CHUNKS)
 
@@ -90,9 +90,9 @@ def _multiply(
             (f.scratch + (own_column * width + n * lanes)).store(offset)
 
     with f.loop(0, chunks, block_chunks) as k0, f.loop(0, strips) as strip:
-        weights = b_tiles + (first_strip + strip) * chunks * chunk_size
+        first_chunk = (first_strip + strip) * chunks
         # Strips are far apart, so ask for what comes next; each tile asks for its part of that.
-        onward = (strip + 1 < strips).select(chunks, -strip * chunks + block_chunks) * chunk_size
+        onward = (strip + 1 < strips).select(chunks, -strip * chunks + block_chunks)
         with f.loop(0, lanes, tile_columns) as lane:
             homes = [
                 [
@@ -103,10 +103,9 @@ def _multiply(
             ]
             tile = [[f.variable(home.load(lanes)) for home in line] for line in homes]
             with f.loop(k0, (k0 + block_chunks).min(chunks)) as chunk:
-                own = weights + chunk * chunk_size
-                for part in range(0, tile_columns * layout.vectors, 16):
-                    (own + (onward + lane * layout.vectors) + part).prefetch()
-                _add_chunk(f, layout, tile, own + lane, panel + chunk * (layout.depth * width), width)
+                b.prefetch(first_chunk + chunk + onward, lane, tile_columns)
+                words, weights = (one + lane for one in b.chunk(first_chunk + chunk))
+                _add_chunk(f, layout, tile, words, weights, panel + chunk * (layout.depth * width), width)
             for sums, line in zip(tile, homes, strict=True):
                 for total, home in zip(sums, line, strict=True):
                     home.store(total.get())
@@ -116,6 +115,7 @@ def _add_chunk(
     f: KernelBuilder,
     layout: SparseLayout,
     tile: list[list[Variable]],
+    positions: Pointer,
     own: Pointer,
     lines: Pointer,
     width: int,
@@ -126,14 +126,14 @@ def _add_chunk(
         n for n in range(1, layout.groups + 1) if n == 1 or (n <= fitting and layout.groups % n == 0)
     )
     shift = (4 * width).bit_length() - 1
-    words = [f.variable((own + column).of(I32).load()) for column in range(len(tile))]
+    words = [f.variable((positions + column).load()) for column in range(len(tile))]
     with f.loop(0, layout.groups, groups) as group:
         weights, start = (
             (own + group * (layout.keep * f.lanes)).opaque(),
             (lines + group * (layout.m * width)).opaque(),
         )
         for slot in range(groups * layout.keep):
-            factors = _each_repeated(f, weights + (slot + 1) * f.lanes, len(tile))
+            factors = _each_repeated(f, weights + slot * f.lanes, len(tile))
             for word, sums, weight in zip(words, tile, factors, strict=True):
                 offset = (
                     word.get().rotated(slot * layout.bits - shift).opaque() & (1 << layout.bits) - 1 << shift
@@ -149,16 +149,16 @@ def _add_chunk(
 
 
 def _each_repeated(f: KernelBuilder, numbers: Pointer, count: int) -> Iterator[Expr]:
-    """A vector for each. Loads are the limit, and with eight lanes shuffles are spare, so a few share one."""
-    together = min(count, 4) if f.lanes == 8 else 1
+    """A vector for each. Loads are the limit, and on x86 shuffles are spare, so a few share one."""
+    together = min(count, 4) if f.lanes >= 8 else 1
     for first in range(0, count, together):
         if together == 1:
             yield (numbers + first).load().splat(f.lanes)
             continue
         pairs = (numbers + first).of(F64).load(together // 2)
-        loaded = pairs.shuffle([n % (together // 2) for n in range(4)]).reinterpret(F32).opaque()
+        loaded = pairs.shuffle([n % (together // 2) for n in range(f.lanes // 2)]).reinterpret(F32).opaque()
         for own in range(together):
-            yield loaded.shuffle([own] * 4 + [own + 4] * 4)
+            yield loaded.shuffle([own + lane // 4 * 4 for lane in range(f.lanes)])
 
 
 @kernel

@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from oarlock_native._codegen.builder import KernelBuilder, kernel
-from oarlock_native._codegen.expressions import F32, I8, I32, call, lane_numbers
+from oarlock_native._codegen.expressions import F32, I8, call, lane_numbers
 from oarlock_native._kernels.panels import zero_if_finite
+from oarlock_native._kernels.tiles import BTiles
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -34,7 +35,7 @@ def pad_rows(f: KernelBuilder) -> None:
     f.decline_if(unusual.get().compare("!=", 0).any())
 
 
-def _picker(f: KernelBuilder, positions: Expr, uses: int) -> Callable[[Expr], Expr]:
+def picker(f: KernelBuilder, positions: Expr, uses: int) -> Callable[[Expr], Expr]:
     """Gives each lane the one of a group's four values that the low two bits of its position name."""
 
     def permuted(group: Expr) -> Expr:
@@ -62,12 +63,11 @@ def _picker(f: KernelBuilder, positions: Expr, uses: int) -> Callable[[Expr], Ex
 
 
 @kernel
-def sparse_gemv(f: KernelBuilder, layout: SparseLayout, mr: int, tile_strips: int) -> None:
+def sparse_gemv(f: KernelBuilder, layout: SparseLayout, mr: int, tile_strips: int, is_split: bool) -> None:
     """C = AB + bias, with A from `pad_rows`. Edge tiles repeat a row or strip."""
-    a, b_tiles, c = f.buffer("a"), f.buffer("b_tiles"), f.buffer("c")
+    a, b, c = f.buffer("a"), BTiles(f, layout, is_split), f.buffer("c")
     bias, bias_count = f.buffer("bias"), f.size("bias_count")
     M, N, chunks, padded_K = (f.size(name) for name in ("M", "N", "chunks", "padded_K"))
-    chunk_size = layout.vectors * f.lanes
     strip_count = (N + (f.lanes - 1)) // f.lanes
 
     first, end = f.task_range((strip_count + (tile_strips - 1)) // tile_strips)
@@ -81,15 +81,15 @@ def sparse_gemv(f: KernelBuilder, layout: SparseLayout, mr: int, tile_strips: in
         ]
 
         with f.loop(0, chunks) as chunk:
-            weights = [b_tiles + (strip * chunks + chunk) * chunk_size for strip in strips]
-            words = [f.variable(weight.of(I32).load(f.lanes)) for weight in weights]
+            positions, weights = zip(*[b.chunk(strip * chunks + chunk) for strip in strips], strict=True)
+            words = [f.variable(one.load(f.lanes)) for one in positions]
             with f.loop(0, layout.groups) as group:
                 k = chunk * layout.depth + group * 4
                 for strip, (weight, word) in enumerate(zip(weights, words, strict=True)):
                     slots = []
                     for slot in range(layout.keep):
-                        kept = (weight + (group * layout.keep + (slot + 1)) * f.lanes).load(f.lanes)
-                        slots.append((kept, _picker(f, word.get(), mr)))
+                        kept = (weight + (group * layout.keep + slot) * f.lanes).load(f.lanes)
+                        slots.append((kept, picker(f, word.get(), mr)))
                         word.set(word.get() >> 2)
                     for one, sums in zip(tile_row, tile, strict=True):
                         members = (a + (one * padded_K + k)).load(4)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import TYPE_CHECKING
 
 from oarlock.extension.sparsity import packed_operands, weight_use
-from oarlock_native._gemm.choice import is_too_narrow, sparse_layout
+from oarlock_native._gemm.choice import is_too_narrow, pays_in_training, sparse_layout
 from oarlock_native._gemm.dense import dense_launch
 from oarlock_native._gemm.operands import Gemm, PackedB, config_for
 from oarlock_native._gemm.sparse import sparse_launches
@@ -57,7 +58,12 @@ class GemmStep(StepWithEpilogue):
         layout = sparse_layout(self.packed.pattern if self.packed else self.pattern_of_values(state))
         if layout is None or (self.packed and not self.has_constant_weight()):
             return layout, layout is not None
-        return layout, not is_too_narrow(self.config, int(self.result.spec.shape[-1]))
+        outputs = int(self.result.spec.shape[-1])
+        if not self.has_constant_weight():
+            return layout, pays_in_training(
+                math.prod(map(int, self.node.inputs[1].spec.shape)) // outputs, outputs
+            )
+        return layout, not is_too_narrow(self.config, outputs)
 
     def is_sparse(self, state: Mapping[Value, Storage]) -> bool:
         return self._layout(state)[1]

@@ -11,7 +11,7 @@ from every_kernel import use_every_kernel
 from helpers import assert_close
 from oarlock.extension.programs import resolve
 from oarlock_native import _frame
-from oarlock_native._gemm import weights
+from oarlock_native._gemm import tiling, weights
 from oarlock_native._lowering.formulas import value_of
 from oarlock_native._lowering.steps import Temporary
 
@@ -55,6 +55,7 @@ def test_kernels_stay_inside_their_buffers(at_end, monkeypatch):
 
     monkeypatch.setattr(_frame, "np", GuardedNumpy())
     monkeypatch.setattr(_frame.Frame, "_arena_addresses", give_each_buffer_its_own_memory)
-    monkeypatch.setattr(weights, "aligned_bytes", junk)
+    for module in (weights, tiling):
+        monkeypatch.setattr(module, "aligned_bytes", junk)
     for actual, expected in use_every_kernel(lambda array: guarded(array, at_end), (1, 3, 7, 13, 67, 1100)):
         assert_close(actual, expected)

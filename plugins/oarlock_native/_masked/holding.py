@@ -1,0 +1,73 @@
+"""A variable whose values are in tiles. Its dense array is rebuilt only when somebody asks for it.
+
+All this hangs on the storages, as what is derived from their values. So plans share it, and any edit of a
+variable or its mask ends it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock.extension.devices import offload_variable
+from oarlock.extension.sparsity import NMPattern
+from oarlock_native._codegen import targets
+from oarlock_native._gemm.choice import sparse_layout
+from oarlock_native._gemm.tiling import Tiling
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from oarlock.extension.devices import Storage
+
+Tilings = tuple[Tiling, Tiling | None]
+
+
+def tilings_of(
+    mask: Storage, pattern: NMPattern | None, orders: tuple[tuple[int, ...], ...]
+) -> Tilings | None:
+    """In the first of `orders` in which the mask has the weight's pattern, or else 2:4; and transposed."""
+
+    def find() -> Tilings | None:
+        values = np.asarray(mask.peek())
+        if not values.size or (layout := sparse_layout(pattern or NMPattern(2, 4))) is None:
+            return None
+        for order in orders:
+            if tiling := Tiling.of(values, order, layout, target):
+                return tiling, tiling.transposed(values)
+        return None
+
+    target = targets.host()
+    return mask.derived((target, pattern, orders), find)
+
+
+class Held:
+    def __init__(self, tiling: Tiling, tiles: NDArray[np.float32]) -> None:
+        self.tiling, self.tiles = tiling, tiles
+        self._spare: NDArray[Any] | None = None
+
+    @classmethod
+    def of(cls, variable: Storage, mask: Storage, tiling: Tiling) -> Held | None:
+        """`None` if it has values outside the mask, as after a `set_value`. The next step masks those."""
+        return variable.derived(tiling, functools.partial(cls._gathered, variable, mask, tiling))
+
+    @classmethod
+    def _gathered(cls, variable: Storage, mask: Storage, tiling: Tiling) -> Held | None:
+        values = np.asarray(variable.peek())
+        return None if ((values != 0) > mask.peek()).any() else cls(tiling, tiling.gathered(values))
+
+    def before_run(self, variable: Storage) -> None:
+        """If the array has been read since the last run, it may be again. Its memory is kept for that."""
+        array = offload_variable(variable, self._restore)
+        self._spare = array if variable.exclusive else None
+
+    def after_run(self, variable: Storage) -> None:
+        offload_variable(variable, self._restore)
+        variable.edited()
+        variable.derived(self.tiling, lambda: self)
+
+    def _restore(self) -> NDArray[np.float32]:
+        spare, self._spare = self._spare, None
+        return self.tiling.expanded(self.tiles, spare)

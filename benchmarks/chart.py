@@ -23,8 +23,8 @@ _STYLE = {
 
 
 def _bars(table: Table) -> dict[str, float]:
-    """A race among oarlock's own runners says nothing about peers, and is left out."""
-    if any(race.fastest_rival in race.floors for race in table.races):
+    """A race among oarlock's own runners says nothing about peers, and is left out, as is one without floors."""
+    if any(race.fastest_rival in race.floors or not race.floors for race in table.races):
         return {}
     if table.averaged and table.speeds():
         return {f"Geometric mean of {len(table.speeds())} shapes": table.mean_speed()}

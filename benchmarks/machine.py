@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cost import Cost
 
+_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8")
 _PACKAGES = ("numpy", "torch", "paddlepaddle", "jax", "onnxruntime", "openvino", "nncf")
 
 
@@ -26,7 +27,7 @@ def describe_machine() -> str:
     cpu = names[0] if names else platform.processor() or platform.machine()
     versions = [f"{name} {each.version}" for name in _PACKAGES for each in metadata.distributions(name=name)]
     flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    cpu += "".join(f", {flag}" for flag in ("avx2", "avx512f", "avx512_vnni", "amx_int8") if flag in flags)
+    cpu += "".join(f", {flag}" for flag in _FLAGS if flag in flags)
     return f"{cpu}, {cores()} cores; Python {platform.python_version()}, {', '.join(versions)}"
 
 

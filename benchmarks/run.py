@@ -21,6 +21,7 @@ import results
 import serving
 import sparse_linear
 import training
+import training_modes
 from harness import BenchmarkError, available
 from machine import describe_machine
 from tables import markdown, page
@@ -28,6 +29,7 @@ from tables import markdown, page
 SECTIONS = {
     "int8": int8.measure,
     "training": training.measure,
+    "mixed": training_modes.measure,
     "linear": sparse_linear.measure,
     "inference": inference.measure,
     "serving": serving.measure,
@@ -63,8 +65,9 @@ def _measure(name: str, options: argparse.Namespace) -> results.Section:
 
     peaks, rounds = measure_peaks(), options.rounds
     choices = {"int8": (options.models, options.recipes), "inference": (options.models,)}.get(name, ())
+    medians = "Medians" if name in ("int8", "mixed") else "Float32, medians"
     conditions = (
-        f"{describe_machine()}. {'Medians' if name == 'int8' else 'Float32, medians'} of {rounds} rounds. "
+        f"{describe_machine()}. {medians} of {rounds} rounds. "
         f"Measured peaks: {peaks}. A floor is the greater of flops over the peak rate, and bytes over the "
         "bandwidth at that size."
     )

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from results import Measurement, Race, Section, Table
 
 _ABSENT = "n/a"
+_HEADINGS = {"int8": "int8", "mixed": "Mixed precision, masks and dropout"}
 
 
 def _figure(value: float) -> str:
@@ -48,16 +49,17 @@ def _speed_cell(race: Race) -> str:
 
 def _races(races: Sequence[Race]) -> str:
     names = list(dict.fromkeys(name for race in races for name in race.seconds))
+    has_floors = all(race.floors for race in races)
     rows = [
         [
             race.work,
             *(_time_cell(race, name) for name in names),
-            duration(race.floors[race.subject]),
+            *([duration(race.floors[race.subject])] if has_floors else []),
             _speed_cell(race),
         ]
         for race in races
     ]
-    return _grid(["Work", *names, "Floor", "Speed"], rows)
+    return _grid(["Work", *names, *["Floor"] * has_floors, "Speed"], rows)
 
 
 def _measurements(measurements: Sequence[Measurement]) -> str:
@@ -100,7 +102,7 @@ def _table(table: Table) -> str:
 
 
 def markdown(name: str, section: Section) -> str:
-    heading = name if name == "int8" else name.capitalize()
+    heading = _HEADINGS.get(name, name.capitalize())
     parts = [f"## {heading}", _paragraph(section.conditions), *map(_table, section.tables)]
     return "\n\n".join(parts) + "\n"
 

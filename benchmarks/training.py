@@ -9,11 +9,11 @@ from pathlib import Path
 from harness import Contest, Entrant, Work
 from machine import Peaks
 from results import Race, Table, among
-from training_cases import CASES, LARGE_MLP, Case
+from training_cases import CASES, Case
 from training_paddle_api import eager, planned
 
 CHECKED_STEPS = 4
-PLANNED, TRACED, EAGER, MASKED = "oarlock `Executor.run`", "oarlock `to_static`", "oarlock eager", "2:4 masks"
+PLANNED, TRACED, EAGER = "oarlock `Executor.run`", "oarlock `to_static`", "oarlock eager"
 
 
 def peer_step(library: str, case: Case, **options: bool) -> Work:
@@ -36,11 +36,6 @@ PEERS = {
     "`torch.compile`": Entrant(partial(peer_step, "torch", compiled=True), needs="torch"),
     "`jax.jit`": Entrant(partial(peer_step, "jax"), needs="jax"),
 }
-# Masks change the losses, so the masked plan is checked against masked eager steps.
-WITH_MASKS = {
-    "2:4 masks, eager": Entrant(partial(eager, "oarlock", masked=True), group="masked", timed=False),
-    MASKED: Entrant(partial(planned, "oarlock", masked=True), group="masked"),
-}
 WARMING_UP = {
     TRACED: Entrant(partial(eager, "oarlock", traced=True, warms_up=True)),
     EAGER: Entrant(partial(eager, "oarlock", warms_up=True)),
@@ -53,7 +48,6 @@ _PLANNED_NOTE = (
     "batch. The transformer has width 256, 4 heads, feed-forward 1024 and 64 tokens."
 )
 _EAGER_NOTE = "The same steps, one op at a time, against the fastest eager peer."
-_MASKED_NOTE = "`Executor.run` under ASP masks, against the dense step. Its floor counts kept weights only."
 _WARM_UP_NOTE = (
     "The loss is multiplied by a Python number that changes on every step, so `to_static` reruns the step's "
     "Python on each call. Speed is against the same step in eager mode."
@@ -68,13 +62,6 @@ def _planned_race(case: Case, seconds: dict[str, float], floor: float) -> Race:
 def _eager_race(case: Case, seconds: dict[str, float], floor: float) -> Race:
     shown = among(seconds, [EAGER, *EAGER_PEERS])
     return Race(case.title, EAGER, shown, [*EAGER_PEERS], {EAGER: floor}, also_against="Paddle eager")
-
-
-def _masked_race(case: Case, peaks: Peaks, rounds: int) -> Race:
-    with Contest({**WITH_MASKS, "dense": OWN[PLANNED]}, CHECKED_STEPS) as contest:
-        seconds = contest.measure(case, rounds=rounds)
-    floors = {MASKED: peaks.floor(case.step_cost(sparse=True)), "dense": peaks.floor(case.step_cost())}
-    return Race(case.title, MASKED, seconds, ["dense"], floors)
 
 
 def _warm_up_races(peaks: Peaks, rounds: int) -> list[Race]:
@@ -92,6 +79,5 @@ def measure(peaks: Peaks, rounds: int, work: Path) -> list[Table]:
     return [
         Table("Training, planned", _PLANNED_NOTE, [_planned_race(*run) for run in runs]),
         Table("Training, eager, against eager peers", _EAGER_NOTE, [_eager_race(*run) for run in runs]),
-        Table("Training under masks", _MASKED_NOTE, [_masked_race(LARGE_MLP, peaks, rounds)]),
         Table("Training with a Python warm-up factor", _WARM_UP_NOTE, _warm_up_races(peaks, rounds)),
     ]

@@ -35,7 +35,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A transformer's encoder layer: ReLU, LayerNorm last, no dropout."""
+    """A transformer's encoder layer: ReLU, and LayerNorm last."""
 
     width: int
     heads: int

@@ -40,7 +40,7 @@ def model_for(case: Case) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-def training_step(case: Case, *, compiled: bool = False) -> Work:
+def training_step(case: Case, *, compiled: bool = False, bfloat16: bool = False) -> Work:
     model = model_for(case)
     optimizer = getattr(torch.optim, case.optimizer)(model.parameters(), lr=case.learning_rate, fused=True)
     loss_of = nn.functional.cross_entropy if case.classifies else nn.functional.mse_loss
@@ -51,8 +51,14 @@ def training_step(case: Case, *, compiled: bool = False) -> Work:
 
     run = torch.compile(forward, dynamic=False, fullgraph=True) if compiled else forward
 
+    def autocast(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return run(x, y)
+
+    forward_pass = autocast if bfloat16 else run
+
     def step() -> float:
-        loss = run(*map(torch.from_numpy, next(batches)))
+        loss = forward_pass(*map(torch.from_numpy, next(batches)))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

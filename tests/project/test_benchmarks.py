@@ -41,6 +41,18 @@ def test_oarlock_training_runners_agree_and_learn(bench):
         np.testing.assert_allclose(others, [first] * len(others), rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_the_training_modes_agree_within_their_groups(bench):
+    cases, modes = bench("training_cases"), bench("training_modes")
+    case, references = cases.Case("Encoder", (cases.Encoder(8, 2, 8),), (6, 8), 4, "Adam"), {}
+    for name, entrant in (modes.OWN | modes.DROPOUT).items():
+        step = entrant.setup(case)
+        losses = np.array([step() for _ in range(3)])
+        reference = references.setdefault(entrant.group, (name, losses))
+        bench("harness").require_agreement(name, losses, *reference, entrant.tolerance)
+    assert len({losses[0] for _, losses in references.values()}) == 4
+
+
 def test_the_timed_steps_are_traced_unless_they_warm_up(bench, monkeypatch):
     made, to_static = [], oarlock.jit.to_static
     monkeypatch.setattr(oarlock.jit, "to_static", lambda step: made.append(to_static(step)) or made[-1])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from oarlock.extension.ops import is_narrow
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
@@ -57,7 +59,9 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
         ("attention", "oarlock.dropped_attention", "oarlock.attention_grad"),
         lambda inputs, result: 2 * _count(result) * int(inputs[1].shape[-2]),
     ),
-    "conv2d": lambda inputs, result: _convolution(result, inputs[1]),
+    **dict.fromkeys(
+        ("conv2d", "oarlock.biased_conv2d"), lambda inputs, result: _convolution(result, inputs[1])
+    ),
     "conv2d_input_grad": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     "oarlock.conv2d_transpose": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     **dict.fromkeys(
@@ -73,4 +77,7 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
 
 
 def is_worth_planning(op: Op, inputs: Sequence[Spec], results: Sequence[Spec]) -> bool:
+    if "elementwise" in op.traits and any(is_narrow(spec.dtype) for spec in (*inputs, *results)):
+        # NumPy converts 16-bit floats one at a time, and does so three times for arithmetic.
+        return _count(results[0]) * (16 if op.name == "cast" else 64) >= _LARGE
     return op.name in _WORK and _WORK[op.name](inputs, results[0]) >= _LARGE

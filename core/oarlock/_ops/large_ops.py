@@ -16,6 +16,7 @@ from oarlock._kernel.ir import dispatch
 from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.plugins.manager import table
+from oarlock._ops.biased import BIASED_CONV
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ _SMALL = 1 << 12  # elements; for less than this, the compiler is not even loade
 _PLANS_KEPT = 128
 _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs have a batch axis
     "conv2d": 1,
+    BIASED_CONV.name: 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
     "oarlock.conv2d_transpose": 1,

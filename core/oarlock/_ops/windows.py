@@ -108,8 +108,8 @@ def _decompose_weight_grad(
     return RESHAPE(total, shape=(grad.spec.shape[1], x.spec.shape[1] // groups, *window))
 
 
-def _conv_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
-    (x, weight), options = context.input_specs, context.attributes
+def conv_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+    (x, weight), options = context.input_specs[:2], context.attributes
     return [
         CONV_INPUT_GRAD(grad, context.input(1), size=x.shape[2:], **options) if context.needs(0) else None,
         CONV_WEIGHT_GRAD(context.input(0), grad, window=weight.shape[2:], **options)
@@ -126,7 +126,7 @@ def _weight_gradient(x: Spec, grad: Spec, *, window: Shape, groups: int, **geome
     return Spec((grad.shape[1], x.shape[1] // groups, *window), grad.dtype)
 
 
-CONV = built_in(Op("conv2d", _infer_conv2d, _conv_gradient, decomposition=_decompose_conv))
+CONV = built_in(Op("conv2d", _infer_conv2d, conv_gradient, decomposition=_decompose_conv))
 CONV_INPUT_GRAD = built_in(Op("conv2d_input_grad", _input_gradient, decomposition=_decompose_input_grad))
 CONV_WEIGHT_GRAD = built_in(Op("conv2d_weight_grad", _weight_gradient, decomposition=_decompose_weight_grad))
 

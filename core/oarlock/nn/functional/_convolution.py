@@ -10,6 +10,7 @@ from oarlock.extension.ops import Shape, as_shape, find_op, in_float32, named, r
 from oarlock.nn.functional._geometry import Layout, Padding, Sizes
 
 _CONV, _CONV_TRANSPOSE = find_op("conv2d"), find_op("oarlock.conv2d_transpose")
+_BIASED_CONV = find_op("oarlock.biased_conv2d")
 
 
 def _convolve(
@@ -37,12 +38,7 @@ def _convolve(
     options = {"stride": steps, "dilation": gaps, "padding": pads, "groups": int(groups)}
     if bias is None:
         return layout.leave(_CONV(x, weight, **options))
-    return layout.leave(_with_bias(x, weight, bias.astype(weight.dtype), options))
-
-
-@in_float32(like="conv2d")
-def _with_bias(x: Tensor, weight: Tensor, bias: Tensor, options: dict[str, Any]) -> Tensor:
-    return _CONV(x, weight, **options) + bias.reshape([-1, 1, 1])
+    return layout.leave(_BIASED_CONV(x, weight, bias.astype(weight.dtype), **options))
 
 
 @named

@@ -23,7 +23,7 @@ _STYLE = {
 
 
 def _bars(table: Table) -> dict[str, float]:
-    """A race among oarlock's own runners says nothing about peers, and is left out; so is one with no floor."""
+    """Races with no floor are left out, as are those among oarlock's own runners."""
     if any(race.fastest_rival in race.floors or not race.floors for race in table.races):
         return {}
     if table.averaged and table.speeds():

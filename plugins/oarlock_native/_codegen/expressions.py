@@ -287,6 +287,13 @@ class Pointer:
         arguments = (self.value, I32(1), mask.value, ir.Constant(kind, None))
         return call(self.code, f"llvm.masked.load.{_mangled(kind)}.p0", kind, *arguments)
 
+    def gather(self, offsets: Expr, mask: Expr) -> Expr:
+        """The elements at these offsets, and zeros outside the mask."""
+        addresses = self.code.inttoptr((offsets * self.itemsize + self.address()).value, mask.shaped(POINTER))
+        kind = mask.shaped(self.element)
+        arguments = (addresses, I32(1), mask.value, ir.Constant(kind, None))
+        return call(self.code, f"llvm.masked.gather.{_mangled(kind)}.v{mask.lanes}p0", kind, *arguments)
+
     def store(self, value: Expr, count: Expr | None = None) -> None:
         if count is None or value.lanes is None:
             self.code.store(value.value, self.value, align=1)

@@ -25,6 +25,7 @@ INSTRUCTION_SETS = {
     "avx512-vnni": f"{_AVX512} avx512vnni",
     "avx512-bf16": f"{_AVX512} avx512vnni avx512bf16",
     "amx": f"{_AVX512} avx512vnni amx-tile amx-int8",
+    "amx-bf16": f"{_AVX512} avx512vnni avx512bf16 amx-tile amx-int8 amx-bf16",
     "neon": "neon",
     "neon-dotprod": "neon dotprod",
     "neon-bf16": "neon dotprod bf16",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
+from oarlock_native._kernels import bfloat16_amx
 from oarlock_native._kernels.dense_gemm import BLOCK_FLOATS, MAX_KC, AForm, dense_gemm
 from oarlock_native._kernels.int8_layout import Dot, Int8Layout
 from oarlock_native._kernels.narrow import NARROW
@@ -108,6 +109,26 @@ def _gemv_is_faster(lanes: int, M: int) -> bool:
     return M <= 12 or lanes * (1 + 2 * ceil_div(M, lanes)) > 3 * M
 
 
+def _dense_kernels(target: Target, in_pairs: bool) -> DenseKernels:
+    kernels = DenseKernels(
+        depth=1 + in_pairs,
+        nr=PANEL_VECTORS * target.lanes,
+        kc=MAX_KC,
+        block_size=BLOCK_FLOATS,
+        tile=_tile_in_32_registers if target.registers >= 32 else _tile_in_16_registers,
+        gemm=lambda target, *options: dense_gemm(target, in_pairs, *options),
+        pack_b=pack_panels,
+        pack_b_block=pack_block,
+    )
+    if not (in_pairs and target.has("amx-bf16")):
+        return kernels
+    return attrs.evolve(
+        kernels,
+        tile=lambda form, M, panels: (bfloat16_amx.ROWS, 1),
+        gemm=lambda target, mr, panels, form, ending, *vectors: bfloat16_amx.amx_gemm(target, form, ending),
+    )
+
+
 @functools.cache
 def find_config(target: Target, types: GemmTypes) -> GemmConfig | None:
     """A is float32, or bfloat16 where the processor multiplies that. B is converted as it is packed."""
@@ -120,16 +141,7 @@ def find_config(target: Target, types: GemmTypes) -> GemmConfig | None:
         types=types,
         target=target,
         packing=packing,
-        dense=DenseKernels(
-            depth=1 + in_pairs,
-            nr=PANEL_VECTORS * target.lanes,
-            kc=MAX_KC,
-            block_size=BLOCK_FLOATS,
-            tile=_tile_in_32_registers if target.registers >= 32 else _tile_in_16_registers,
-            gemm=lambda target, *options: dense_gemm(target, in_pairs, *options),
-            pack_b=pack_panels,
-            pack_b_block=pack_block,
-        ),
+        dense=_dense_kernels(target, in_pairs),
         sparse=SparseKernels(
             mr=max(32, 4 * target.lanes),
             gemv_is_faster=functools.partial(_gemv_is_faster, target.lanes),

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from oarlock_native._codegen.builder import KernelBuilder, Variable, kernel
 from oarlock_native._codegen.expressions import F32, I8, I16, I32, I64, first_lanes
-from oarlock_native._kernels.endings import Ending, ender, require_bounds
-from oarlock_native._kernels.narrow import NARROW, to_bits
+from oarlock_native._kernels.endings import Ending, require_bounds
+from oarlock_native._kernels.gemm_blocks import Sums, blocks, hand_on
 from oarlock_native._kernels.pairs import dot, zipped
 from oarlock_native._kernels.panels import LINES_AHEAD, PANEL_VECTORS
 
@@ -46,64 +46,39 @@ def dense_gemm(
 ) -> None:
     """C = AB + bias, for each item of a batch.
 
-    A unit of work is a rectangle of `task_rows` by `task_panels`, summed over `kc` of K at a time and then
-    given to `epilogue`. B is in `b_panels` already, or else `pack_b` packs each block of it. If N fits
-    into fewer `vectors` than a panel has, the others are left out. The tables of an indexed A count words.
+    If N fits into fewer `vectors` than a panel has, the others are left out. The tables of an indexed A count
+    words.
     """
     require_bounds(f, ending)
-    M, N, task_rows, task_panels, kc, padded_K = f.sizes("M N task_rows task_panels kc padded_K")
-    K = (f.size("K") + 1) >> 1 if in_pairs else f.size("K")
-    width, packs = PANEL_VECTORS * f.lanes, f.size("pack_b") > 0
-    panels, row_tasks = (N + (width - 1)) // width, (M + task_rows - 1) // task_rows
-    rectangles = row_tasks * ((panels + task_panels - 1) // task_panels)
-    panel_step = packs.select(kc, padded_K) * width
-
-    with f.loop(*f.task_range(f.size("batch") * rectangles)) as unit:
-        item, top = unit // rectangles, unit % row_tasks * task_rows
-        first_panel = unit % rectangles // row_tasks * task_panels
-        bottom, own_panels = (top + task_rows).min(M), (panels - first_panel).min(task_panels)
-        first, end = first_panel * width, ((first_panel + own_panels) * width).min(N)
-        a = f.buffer("a", I16 if in_pairs else F32) + item * f.size("a_stride")
-
-        with f.loop(0, K.max(1), kc) as k0:
-            k_count = (K - k0).min(kc)
-            f.delegate("pack_b", item, k0, k_count, first, end)
-            b = (f.buffer("b_panels") + (first_panel * panel_step + k0 * width)).unless(packs, f.scratch)
-            # While this block is multiplied, the tiles fetch the next one between them. Where there is
-            # none they fetch this one, since asking for memory that is not mapped is very slow.
-            onward = (first_panel + own_panels * 2 <= panels).select(own_panels * panel_step - k0 * width, 0)
-            coming = b + packs.select(0, (k0 + kc < K).select(kc * width, onward))
-            turn = f.variable(f.number(0))
-            with f.loop(top, bottom, mr) as row:
-                # At the edges, a tile repeats its last row or panel.
-                tile_row = [(row + n).min(bottom - 1) for n in range(mr)]
-                a_rows = _a_rows(f, form, a, tile_row, k0, k_count, turn.get())
-                with f.loop(0, own_panels, tile_panels) as panel:
-                    chosen = [(panel + n).min(own_panels - 1) for n in range(tile_panels)]
-                    parts = [(one, vector * f.lanes) for one in chosen for vector in range(vectors)]
-                    ahead = (coming + (panel + turn.get() % tile_panels).min(own_panels - 1) * panel_step).of(
-                        I8
-                    )
-                    ahead += (
-                        turn.get()
-                        // tile_panels
-                        * (k_count * width // max(width, 32))
-                        * f.size("prefetch_stride")
-                    )
-                    _microkernel(
-                        f,
-                        a_rows,
-                        [b + (one * panel_step + offset) for one, offset in parts],
-                        [(item * M + one) * N for one in tile_row],
-                        [first + one * width + offset for one, offset in parts],
-                        (k0, k_count, k0 + kc >= K),
-                        ahead if mr > 3 and vectors > 1 else None,
-                        ending,
-                        in_pairs,
-                    )
-                turn.set(turn.get() + 1)
-                with f.when(k0 + kc >= K):
-                    f.delegate("epilogue", item * M + row, item * M + tile_row[-1] + 1, first, end)
+    width = PANEL_VECTORS * f.lanes
+    for block in blocks(f, in_pairs=in_pairs):
+        turn, last_panel = f.variable(f.number(0)), block.panels - 1
+        with f.loop(block.top, block.bottom, mr) as row:
+            # At the edges, a tile repeats its last row or panel.
+            tile_row = [(row + n).min(block.bottom - 1) for n in range(mr)]
+            a_rows = _a_rows(f, form, block.a, tile_row, block.k0, block.k_count, turn.get())
+            with f.loop(0, block.panels, tile_panels) as panel:
+                chosen = [(panel + n).min(last_panel) for n in range(tile_panels)]
+                parts = [(one, vector * f.lanes) for one in chosen for vector in range(vectors)]
+                # While this block is multiplied, the tiles fetch the next one between them.
+                ahead = (
+                    block.coming + (panel + turn.get() % tile_panels).min(last_panel) * block.panel_step
+                ).of(I8)
+                share = block.k_count * width // max(width, 32) * f.size("prefetch_stride")
+                ahead += turn.get() // tile_panels * share
+                starts = [block.first + one * width + offset for one, offset in parts]
+                sums = Sums(f, block, tile_row, starts, ending)
+                for c in sums.final_rows:  # or the stores would wait for these lines one after another
+                    for start in starts[:: 64 // c.itemsize // f.lanes]:
+                        (c + start).prefetch()
+                b_vectors = [block.b + (one * block.panel_step + offset) for one, offset in parts]
+                fetches = mr > 3 and vectors > 1
+                _microkernel(
+                    f, sums.tile, a_rows, b_vectors, block.k_count, ahead if fetches else None, in_pairs
+                )
+                sums.store()
+            turn.set(turn.get() + 1)
+            hand_on(f, block, row, tile_row[-1] + 1)
 
 
 def _a_rows(
@@ -136,34 +111,15 @@ def _a_rows(
 
 def _microkernel(
     f: KernelBuilder,
+    tile: list[list[Variable]],
     a: _ARows,
     b_vectors: list[Pointer],
-    c_offsets: list[Expr],
-    starts: list[Expr],
-    block: tuple[Expr, Expr, Expr],
+    k_count: Expr,
     ahead: Pointer | None,
-    ending: Ending,
     in_pairs: bool,
 ) -> None:
-    """Add one block's products to a vector at each of `starts` in each row of C at `c_offsets`."""
-    c_rows = [f.buffer("c") + offset for offset in c_offsets]
-    (N, prefetch_stride), (k0, k_count, is_last) = f.sizes("N prefetch_stride"), block
-    bias = f.buffer("bias")
-    apart = (k0 > 0) & (f.size("sums_blocks_apart") > 0)  # this block is summed from zero, and then added
-    known = (k0 > 0).select(apart.select(0, N), f.size("bias_count"))
-    masks = [first_lanes(known - start, f.lanes) for start in starts]
-    sources = [bias.unless(k0 > 0, c) for c in c_rows]
-    tile = [
-        [f.variable((source + start).load_where(mask)) for start, mask in zip(starts, masks, strict=True)]
-        for source in sources
-    ]
-
-    dtype = next((name for name in ending if name in NARROW), None)
-    final_rows = [f.buffer("narrowed", I16) + offset for offset in c_offsets] if dtype else c_rows
-    for c in final_rows:  # or the stores at the end would wait for these lines one after another
-        for start in starts[:: 64 // c.itemsize // f.lanes]:
-            (c + start).prefetch()
-
+    """Add one block's products to the tile."""
+    prefetch_stride = f.size("prefetch_stride")
     width, fetching = PANEL_VECTORS * f.lanes, f.variable((ahead or b_vectors[0]).address())
 
     def add(sums: list[Variable], vectors: list[Expr], word: Expr) -> None:
@@ -196,23 +152,3 @@ def _microkernel(
                 for sums, line in zip(tile, a.starts, strict=True):
                     add(sums, vectors, (line + offset + n * a.step).load())
                     offset = f.after([total.get() for total in sums], offset)
-
-    masks = [first_lanes(N - start, f.lanes) for start in starts]
-    with f.when(apart):
-        for sums, c in zip(tile, c_rows, strict=True):
-            for total, start, mask in zip(sums, starts, masks, strict=True):
-                total.set(total.get() + (c + start).load_where(mask))
-    if ending:
-        with f.when(is_last):
-            ended = ender(f, tuple(name for name in ending if name != dtype))
-            for sums, row in zip(tile, c_offsets, strict=True):
-                for total, start, mask in zip(sums, starts, masks, strict=True):
-                    total.set(ended(total.get(), row + start, mask))
-    for narrows in f.either(is_last) if dtype else [False]:
-        rows = final_rows if narrows else c_rows
-        for whole in [False] if f.target.has("avx512bw") else f.either(starts[-1] + f.lanes <= N):
-            for sums, row_start in zip(tile[::-1], rows[::-1], strict=True):  # a row goes after its repeats
-                for total, start, mask in zip(sums, starts, masks, strict=True):
-                    values = to_bits(total.get(), dtype) if narrows and dtype else total.get()
-                    # A masked store is slow, but for AVX-512's.
-                    (row_start + start).store_where(values, None if whole else mask)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from oarlock_native._codegen.expressions import I8, I16, I32, I64, Expr, call
+from oarlock_native._codegen.expressions import I8, I32, I64, Expr, call
+from oarlock_native._kernels import amx
 from oarlock_native._kernels.int8_layout import shuffled
 
 if TYPE_CHECKING:
@@ -37,18 +38,13 @@ class Amx:
         self.a = f.buffer("blocks", I8) + f.thread() * f.size("block_bytes")
         self.expanded = f.scratch.of(I8) + 16 * TALLEST_BLOCK  # after the table of rows
         self.sums = self.expanded + _CACHED_STEPS * 2 * _TILE_BYTES
-        # Palette 1, with eight whole tiles.
-        shapes = [1, *[0] * 7, *[_LINE] * 8, *[0] * 8, *[TILE_ROWS * 0x101] * 4, *[0] * 4]
-        self.sums.store(self._vector(I16, shapes))
-        self._do("ldtilecfg", self.sums.value)
+        amx.configure(f, self.sums)
 
     def release(self) -> None:
-        """Tiles in use make every context switch slower."""
-        self._do("tilerelease")
+        amx.release(self.f)
 
     def _do(self, name: str, *operands: ir.Value | int) -> None:
-        values = (I8(one) if isinstance(one, int) else one for one in operands)
-        call(self.f.code, f"llvm.x86.{name}", ir.VoidType(), *values)
+        amx.do(self.f, name, *operands)
 
     def _vector(self, element: ir.Type, numbers: Sequence[int]) -> Expr:
         return Expr(self.f.code, ir.Constant(ir.VectorType(element, len(numbers)), list(numbers)))

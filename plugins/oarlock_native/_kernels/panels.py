@@ -85,6 +85,11 @@ class Matrix:
 
     def square(self, f: KernelBuilder, k: Expr, column: Expr) -> list[Expr]:
         """The square at this place, a vector for each k."""
+        vectors = self.lines(f, k, column)
+        return transposed(vectors) if self.is_transposed else vectors
+
+    def lines(self, f: KernelBuilder, k: Expr, column: Expr) -> list[Expr]:
+        """The same square, with a vector for each line in memory."""
         depth = 1 + self.packing.in_pairs
         if depth > 1 and not self.is_transposed:
             square = f.stack_memory(f.lanes * f.lanes)
@@ -96,14 +101,13 @@ class Matrix:
             (column, self.N, k * depth, self.K) if self.is_transposed else (k, self.K, column, self.N)
         )
         corner = self.start + (line * length + offset)
-        vectors = read_square(
+        return read_square(
             f,
             lambda n: corner + length * n,
             lines - line,
             length - offset,
             words=(depth, lambda stored: self._words(f, stored)),
         )
-        return transposed(vectors) if self.is_transposed else vectors
 
     def row(self, f: KernelBuilder, k: Expr) -> Callable[[Expr, int, Expr | None], Expr]:
         """Reads words from a column on: how many, and how many of those exist. It is not transposed."""

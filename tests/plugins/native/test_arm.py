@@ -15,7 +15,7 @@ pytestmark = [
 
 # Emulation is about ten times slower, so this is a part. test_bounds.py reaches every kernel.
 PATTERNS = ("test_bounds.py", "test_*int8*.py", "test_*attention*.py")
-FILES = sorted({path for pattern in PATTERNS for path in Path(__file__).parent.glob(pattern)})
+BFLOAT16_PATTERNS = ("test_bounds.py", "test_mixed_precision.py")
 
 
 @pytest.mark.parametrize("isa", on_arm.PROCESSORS)
@@ -24,6 +24,8 @@ def test_the_native_kernels_on_arm(isa, tmp_path):
         arm_root.built()
     except arm_root.UnavailableError as error:
         pytest.skip(str(error))
-    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path, *FILES]
+    patterns = BFLOAT16_PATTERNS if isa == "neon-bf16" else PATTERNS
+    files = sorted({path for pattern in patterns for path in Path(__file__).parent.glob(pattern)})
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path, *files]
     result = on_arm.run_python(isa, *arguments, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr

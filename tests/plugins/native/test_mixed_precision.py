@@ -95,16 +95,16 @@ def test_a_cast_of_a_variable_has_its_values_at_that_time(dtype):
         assert_close(actual, wanted)
 
 
+CONVOLUTIONS = [
+    (1, 4, 6, {"padding": 1}),
+    (5, 34, 70, {"stride": 2, "padding": 2, "dilation": 2}),
+    (17, 3, 7, {}),
+    (32, 2, 2, {"padding": [0, 1]}),
+]
+
+
 @DTYPES
-@pytest.mark.parametrize(
-    ("images", "channels", "outputs", "options"),
-    [
-        (1, 4, 6, {"padding": 1}),
-        (5, 34, 70, {"stride": 2, "padding": 2, "dilation": 2}),
-        (17, 3, 7, {}),
-        (32, 2, 2, {"padding": [0, 1]}),
-    ],
-)
+@pytest.mark.parametrize(("images", "channels", "outputs", "options"), CONVOLUTIONS)
 def test_a_convolution_and_its_gradients(dtype, images, channels, outputs, options):
     def function(x, weight):
         x, weight = (rounded(one, dtype).detach() for one in (x, weight))

@@ -10,7 +10,7 @@ import oarlock_native._kernels
 from every_kernel import use_every_kernel
 from helpers import assert_close, python
 from oarlock_native._codegen import builder, llvm, loading, targets
-from oarlock_native._codegen.targets import Target
+from oarlock_native._codegen.targets import INSTRUCTION_SETS, Target
 from oarlock_native._runtime import pool, scheduler
 
 pytestmark = pytest.mark.slow
@@ -59,6 +59,14 @@ def test_the_logic_for_wide_vectors_and_many_registers(monkeypatch):
             ),
             "%zmm",
         ),
+        (
+            Target(
+                "x86_64-unknown-linux-gnu",
+                "sapphirerapids",
+                "+" + ",+".join(INSTRUCTION_SETS["amx-bf16"].split()),
+            ),
+            "%zmm",
+        ),
         (Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod,+bf16"), "fmla"),
     ],
 )
@@ -80,7 +88,9 @@ def test_other_targets_compile(target, instruction, monkeypatch):
     list(use_every_kernel())
     assemble("run", (), target, lambda symbol: scheduler.write_runner(symbol, target))
     assemble("work", (), target, lambda symbol: scheduler.write_worker(symbol, target))
-    assert assembly.keys() == {"run", "work", *names_of_all_kernels()}
+    unused = set() if target.has("amx-bf16") else {"amx_gemm"}
+    assert assembly.keys() == {"run", "work", *names_of_all_kernels()} - unused
+    assert unused or "tdpbf16ps" in assembly["amx_gemm"]
     assert all(instruction in assembly[name] for name in ("dense_gemm", "sparse_gemv", "sparse_gemm"))
     assert ("sdot" if target.is_arm else "vpdpbusd") in assembly["int8_gemm"]
 

@@ -44,16 +44,18 @@ def build_model() -> nn.Layer:
     )
 
 
-def train(model: nn.Layer, data: paddle.io.Dataset, epochs: int, rate: float) -> None:
+def train(model: nn.Layer, data: paddle.io.Dataset, epochs: int, rate: float, amp: str | None) -> None:
     loader = paddle.io.DataLoader(data, batch_size=64, shuffle=True)
     schedule = paddle.optimizer.lr.CosineAnnealingDecay(rate, T_max=epochs * len(loader))
     optimizer = asp.decorate(paddle.optimizer.AdamW(schedule, parameters=model.parameters()))
+    scaler = paddle.amp.GradScaler(enable=amp == "float16")
 
     @paddle.jit.to_static(input_spec=[IMAGES, InputSpec([None], "int64")])
     def step(images: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        loss = nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
-        optimizer.step()
+        with paddle.amp.auto_cast(enable=amp is not None, dtype=amp or "float16"):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        scaler.minimize(optimizer)
         optimizer.clear_grad()
         schedule.step()
         return loss
@@ -81,6 +83,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--tuning-epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--amp", choices=["bfloat16", "float16"], help="train in mixed precision")
+    parser.add_argument("--mask-algo", default="mask_1d")
     options = parser.parse_args()
     try:
         training, test = (read_dataset(options.data, split) for split in ("train", "t10k"))
@@ -89,14 +93,14 @@ def main() -> None:
 
     paddle.seed(options.seed)
     model = build_model()
-    train(model, training, options.epochs, rate=2e-3)
+    train(model, training, options.epochs, rate=2e-3, amp=options.amp)
     print(f"dense: {evaluate(model, test):.2%}")
 
     asp.set_excluded_layers(["stem"])  # one input channel holds no group of four
-    asp.prune_model(model)
+    asp.prune_model(model, mask_algo=options.mask_algo)
     print(f"pruned to 2:4: {evaluate(model, test):.2%}")
 
-    train(model, training, options.tuning_epochs, rate=1e-3)
+    train(model, training, options.tuning_epochs, rate=1e-3, amp=options.amp)
     paddle.jit.save(model, options.output, [IMAGES])
     print(f"fine-tuned, saved and loaded again: {evaluate(paddle.jit.load(options.output), test):.2%}")
 

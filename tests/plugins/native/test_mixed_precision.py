@@ -1,6 +1,7 @@
 """Products of operands that are rounded to 16 bits, against float64 products of the same numbers."""
 
 import itertools
+import random
 
 import ml_dtypes
 import numpy as np
@@ -146,3 +147,61 @@ def test_a_layer_rounds_its_whole_sum_once(dtype, inputs):
     plan, feed = prepare(lambda *operands: F.relu(F.linear(*operands)), x, weight, bias)
     sums = x.astype("float64") @ weight.astype("float64") + bias.astype("float64")
     np.testing.assert_array_equal(plan(feed)[0], sums.clip(0).astype(dtype))
+
+
+def _random_casts(seed, dtype):
+    """On whole numbers, whose sums are exact in any order, and large enough for 16 bits to round them."""
+    choose, shape = random.Random(seed), [2, 4, 6, 6]
+
+    def whole(*shape, scale):
+        return oarlock.to_tensor(np.round(normal(*shape, seed=seed) * scale))
+
+    state, matrix, filters = whole(*shape, scale=999), whole(6, 6, scale=1), whole(4, 4, 3, 3, scale=1)
+
+    def pooled(x):
+        return F.max_pool2d(x, 2).tile([1, 1, 2, 2])
+
+    def assigned(x):
+        old = state.astype(x.dtype) if x.dtype != state.dtype else state.clone()
+        oarlock.assign(x.astype("float32"), state)
+        return oarlock.maximum(old, state.astype(x.dtype) - 7)
+
+    def multiplied(x):
+        weight = matrix.astype(dtype).astype(x.dtype)
+        if choose.random() < 0.5:
+            oarlock.assign(matrix.T, matrix)
+        return x @ weight
+
+    moves = [
+        *[lambda x: x.astype(dtype), lambda x: x.astype("float32"), lambda x: rounded(x, dtype)] * 2,
+        *(F.relu, oarlock.clone, pooled, assigned, multiplied),
+        lambda x: x.transpose([0, 1, 3, 2]),
+        lambda x: x.flatten(1).astype(dtype).reshape(shape),
+        lambda x: x - x.sum(choose.randrange(4), keepdim=True).clip(-999, 999),
+        lambda x: F.conv2d(x, filters.astype(dtype).astype(x.dtype), padding=1),
+    ]
+
+    def function(x):
+        choose.seed(seed)
+        values = [x]
+        for _ in range(14):
+            x = choose.choice(moves)(choose.choice(values[-2:]))
+            values.append(x.clip(-3000, 3000) if choose.random() < 0.4 else x)
+        return [values[-1], *choose.sample(values[1:], 2)]
+
+    return function, whole(*shape, scale=500)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
+)
+def test_moving_casts_changes_no_bit(dtype, seed):
+    function, x = _random_casts(seed, dtype)
+    with without_plugin("native"), np.errstate(all="ignore"):
+        expected = [one.numpy() for _ in range(2) for one in function(x)]
+    function, x = _random_casts(seed, dtype)
+    plan, feed = prepare(function, x.numpy())
+    for actual, wanted in zip([*plan(feed), *plan(feed)], expected, strict=True):
+        assert actual.dtype == wanted.dtype
+        np.testing.assert_array_equal(actual.astype("float32"), wanted.astype("float32"))

@@ -52,10 +52,11 @@ class Frame:
         # The arrays that are new on every run are kept in a list: the inputs, and then the fresh results.
         self._offsets, distinct = self._numbers.data, resolve(schedule.shapes, sizes)
         shapes, count = [distinct[index] for index in schedule.passing_shapes], len(schedule.segment.inputs)
-        self._input_shapes = shapes[:count]
-        self._fresh = [
-            (shape, one.spec.dtype) for shape, one in zip(shapes[count:], schedule.fresh, strict=True)
+        self._passing = [
+            (index, value, shapes[index], value.spec.dtype, lowered.passing[index])
+            for index, value in enumerate([*schedule.segment.inputs, *schedule.fresh])
         ]
+        self._fresh = [(shape, dtype) for _, _, shape, dtype, _ in self._passing[count:]]
 
     def _arena_addresses(self, start: int) -> NDArray[np.int64]:
         return self.lowered.arena_offsets.evaluate(self._values) + (start + THREAD_SCRATCH_BYTES)
@@ -73,11 +74,14 @@ class Frame:
         lowered, words, offsets = self.lowered, self._words_view, self._offsets
         if start != self._start or lowered.variables is not self._variables:
             self._point(start, lowered.variables)
-        arrays = [*map(as_declared, inputs, lowered.schedule.segment.inputs, self._input_shapes)]
+        arrays = [*inputs]
         for shape, dtype in self._fresh:
             arrays.append(np.empty(shape, dtype))
-        for index, places in enumerate(lowered.passing):
-            address = address_of(arrays[index])
+        for index, value, shape, dtype, places in self._passing:
+            array = arrays[index] = np.asarray(arrays[index], None, "C")
+            if array.shape != shape or array.dtype is not dtype:
+                as_declared(array, value, shape)
+            address = address_of(array)
             for place in places:
                 words[place] = address + offsets[place]
         try:

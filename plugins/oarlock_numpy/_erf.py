@@ -6,6 +6,8 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from oarlock_hookspecs import Array, Kernel
 
@@ -16,25 +18,27 @@ _LIMIT = 6  # beyond this it is ±1, in float64 too
 
 def erf_kernel(xp: Any) -> Kernel:
     @functools.cache
-    def table(dtype: Any) -> Array:
-        return xp.array([math.erf(n / _STEPS) for n in range(-_LIMIT * _STEPS, _LIMIT * _STEPS + 1)], dtype)
+    def tables(dtype: Any) -> tuple[list[Array], ...]:
+        """Of the powers of an offset in entries, the highest first. Negative x count from the end."""
+        near = np.r_[0 : _LIMIT * _STEPS + 1, -_LIMIT * _STEPS : 0] / _STEPS
+        slope = np.exp(-near * near) * (2 / math.sqrt(math.pi))
+        # The n-th derivative of exp(-x²) is (-1)ⁿ H_n(x) exp(-x²), with Hermite's polynomials H_n.
+        terms, before, hermite = [np.array([math.erf(one) for one in near])], 0 * near, 1 + 0 * near
+        for n in range(3 if dtype.itemsize == 4 else 6):
+            terms.append((-1) ** n * hermite * slope / math.factorial(n + 1) / _STEPS ** (n + 1))
+            before, hermite = hermite, 2 * near * hermite - 2 * n * before
+        numbers = [xp.array(number, dtype) for number in (_STEPS, -_LIMIT * _STEPS, _LIMIT * _STEPS)]
+        return numbers, [xp.array(term, dtype) for term in reversed(terms)]
 
     def erf(x: Array) -> Array:
-        x = xp.clip(x, -_LIMIT, _LIMIT)
-        entry = xp.rint(x * _STEPS)
-        near = entry * (1 / _STEPS)
-        offset = x - near
-        # The n-th derivative of exp(-x²) is ±H_n(x) exp(-x²), with Hermite's polynomials H_n.
-        hermite = [1, 2 * near]
-        for n in range(1, 2 if x.dtype.itemsize == 4 else 5):
-            hermite.append(2 * near * hermite[n] - 2 * n * hermite[n - 1])
-        series = hermite[-1]
-        for n in reversed(range(len(hermite) - 1)):
-            series = hermite[n] - series * offset * (1 / (n + 2))
-        positions = xp.fmax(entry + _LIMIT * _STEPS, 0).astype("int32")  # NaN comes through the series
-        return (
-            table(x.dtype).take(positions) + xp.exp(-near * near) * (2 / math.sqrt(math.pi)) * offset * series
-        )
+        (steps, first, last), (highest, *others) = tables(x.dtype)
+        position = xp.maximum(xp.minimum(x * steps, last), first)
+        entry = xp.rint(xp.fmax(position, first))  # NaN comes through the offset
+        offset, entries = position - entry, entry.astype("int64")
+        series = highest.take(entries)
+        for term in others:
+            series = series * offset + term.take(entries)
+        return series
 
     def in_parts(x: Array) -> Array:
         if x.size <= _AT_ONCE:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock import hookimpl
 from oarlock_numpy._kernels import array_kernels
+from oarlock_numpy._small import small_kernels
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -21,12 +23,19 @@ _CANNOT_WARN = {"broadcast_to", "copy", "reshape", "slice", "split", "transpose"
 # NumPy keeps its error state in a context variable. Entering a ready context costs a tenth of `np.errstate`.
 _IGNORING_ERRORS = contextvars.Context()
 _IGNORING_ERRORS.run(np.seterr, all="ignore")
+_new_context = _IGNORING_ERRORS.copy
 
 
 def _without_fp_warnings(kernel: Kernel) -> Kernel:
     """Overflow and 0/0 give inf and NaN without a warning, as on every other device."""
     # A copy, since only one thread at a time may be inside a context.
-    return lambda *arrays, **attributes: _IGNORING_ERRORS.copy().run(kernel, *arrays, **attributes)
+    return _marked(lambda *arrays, **attributes: _new_context().run(kernel, *arrays, **attributes), kernel)
+
+
+def _marked(kernel: Kernel, bare: Kernel) -> Kernel:
+    """So that several kernels in a row can share one context."""
+    vars(kernel)["wrapping"] = kernel, _without_fp_warnings, bare
+    return kernel
 
 
 def _first_occurrences(x: Array) -> Array:
@@ -39,9 +48,12 @@ class NumpyBackend:
     device = "cpu"
 
     def __init__(self) -> None:
+        general = array_kernels(np)
         self.kernels = {
-            name: kernel if name in _CANNOT_WARN else _without_fp_warnings(kernel)
-            for name, kernel in array_kernels(np).items()
+            name: _marked(functools.partial(kernel), kernel)
+            if name in _CANNOT_WARN
+            else _without_fp_warnings(kernel)
+            for name, kernel in (general | small_kernels(general)).items()
         } | {"first_mentions": _first_occurrences}
 
     def from_numpy(self, array: NDArray[Any]) -> Array:

@@ -180,6 +180,33 @@ def test_a_plan_is_never_stale(scenario):
     assert_as_unplanned(scenario)
 
 
+def test_a_function_that_chooses_options_is_asked_on_every_step():
+    ratios = {"now": 1.0}
+
+    def make(**options):
+        ratios["now"] = 1.0
+        return optimizer.AdamW(0.01, lr_ratio=lambda _: ratios["now"], **options)
+
+    def stop(model, rule):
+        ratios["now"], before = 0.0, model[0].weight.numpy()
+        train(model, rule)
+        assert np.array_equal(model[0].weight, before)
+
+    assert_as_unplanned(stop, make)
+
+
+def test_a_step_follows_options_that_change_between_steps():
+    model = mlp(8, 3)
+    train(model, rule := optimizer.SGD(0.1, model.parameters()), 3)
+    weight, before = model[0].weight, model[0].weight.numpy()
+    weight.optimize_attr["learning_rate"] = 0.0
+    train(model, rule)
+    assert np.array_equal(weight, before)
+    weight.optimize_attr["learning_rate"], weight.regularizer = 1.0, oarlock.regularizer.L2Decay(5.0)
+    rule.step()  # with gradients of zero
+    assert_close(weight, before / 2)
+
+
 def test_a_parameter_may_change_its_dtype():
     assert_as_unplanned(lambda model, rule: (model.to(dtype="float64"), rule), RULES["sgd"])
 

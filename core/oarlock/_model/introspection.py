@@ -33,7 +33,8 @@ def program_of(tensor: Tensor) -> Program | None:
 
 def storage_of(tensor: Tensor) -> Storage:
     """The cell with the values of `tensor`. For a Program's variable, it is found in the current scope."""
-    return real_storage(tensor._storage)
+    storage = tensor._storage
+    return storage if storage.value is None else real_storage(storage)
 
 
 def host_array(tensor: Tensor) -> NDArray[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from oarlock._kernel.base import names
 from oarlock._kernel.base.choices import require_choice
@@ -46,7 +46,7 @@ class Layer:
             if (replaced := call_hook("forward-pre", hook, self, inputs)) is not None:
                 inputs = replaced if isinstance(replaced, tuple) else (replaced,)
         try:
-            outputs = self.forward(*inputs, **options)
+            outputs = self.forward(*inputs, **options) if options else self.forward(*inputs)
         except Exception as error:
             explain_real_paddle(error)
             raise
@@ -134,7 +134,7 @@ class Layer:
         return ((name, member) for name, member in list(vars(self).items()) if isinstance(member, Layer))
 
     def children(self) -> Iterator[Layer]:
-        return iter([member for member in vars(self).values() if isinstance(member, Layer)])
+        return filter(_is_layer, [*vars(self).values()])
 
     def named_sublayers(self, prefix: str = "", include_self: bool = False) -> Iterator[tuple[str, Layer]]:
         """Every layer below this one, once, with its dotted path."""
@@ -249,6 +249,9 @@ class Layer:
         children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
         inside = f"\n{textwrap.indent(children, '  ')}" if children else ""
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
+
+
+_is_layer: Callable[[object], TypeGuard[Layer]] = Layer.__instancecheck__  # type: ignore[assignment]
 
 
 def _first_of_each(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

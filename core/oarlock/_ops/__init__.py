@@ -2,3 +2,4 @@
 
 from oarlock._ops import large_ops, losses, methods, neural, packed, resizing, windows  # noqa: F401  # they register with the kernel
 from oarlock._ops.recurrent import ops  # noqa: F401
+from oarlock._ops.replay import backward, forward  # noqa: F401

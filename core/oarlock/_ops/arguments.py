@@ -71,7 +71,9 @@ def as_axis(axis: int, rank: int) -> int:
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     """Sorted axes counted from the front. As in Paddle, `None` and `[]` both mean all of them."""
-    given = [] if axis is None else list(axis) if is_several(axis) else [axis]
+    if axis is None:
+        return tuple(range(rank))
+    given = list(axis) if is_several(axis) else [axis]
     axes = sorted(as_axis(one, rank or 1) for one in given)
     if len(set(axes)) != len(axes):
         raise ValueError(f"axis {given} names an axis twice")

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock._kernel.base.dims import Dim, Size, as_size, larger
-from oarlock._kernel.base.dtypes import DTypeLike, as_dtype, bool_, float64, int64, is_float, is_real
+from oarlock._kernel.base.dtypes import (
+    DType,
+    DTypeLike,
+    as_dtype,
+    bool_,
+    float32,
+    float64,
+    int32,
+    int64,
+    is_float,
+    is_real,
+)
 from oarlock._kernel.base.shapes import Spec, as_shape, require_sizes
+from oarlock._kernel.base.state import current_device
 from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir.modes import recording_program
 from oarlock._kernel.ir.op import Op, built_in
@@ -22,13 +35,27 @@ from oarlock._ops.real_paddle import refuse_real_paddle
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+_USUAL_DTYPES = frozenset({float32, float64, int32, int64, bool_})
+
+
+@functools.lru_cache(1024)
+def _spec_of(shape: tuple[int, ...], dtype: DType) -> Spec:
+    """Each batch gets the same object, which is then quick to find among the checked calls."""
+    return Spec(shape, as_dtype(dtype))
+
 
 def to_tensor(
     data: object, dtype: DTypeLike | None = None, place: Place | str | None = None, stop_gradient: bool = True
 ) -> Tensor:
     """A tensor with a copy of `data`. Arrays keep their dtype; lists are int64, or the default dtype."""
     program = recording_program()
-    if program is not None and _is_symbolic(data):
+    if type(data) is np.ndarray and dtype is None and place is None and data.dtype in _USUAL_DTYPES:
+        device, tensor = current_device(), object.__new__(Tensor)
+        spec = _spec_of(data.shape, data.dtype)
+        tensor._storage = Storage(spec, open_device(device).backend.from_numpy(data.copy()), device)
+        if program is not None:
+            tensor._storage.literal_of = program._id
+    elif program is not None and _is_symbolic(data):
         tensor = _from_symbols(data)
         tensor = tensor if dtype is None else tensor.astype(dtype).detach()
     else:

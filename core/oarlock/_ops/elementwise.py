@@ -12,7 +12,6 @@ from oarlock._kernel.base.dims import Dim, larger
 from oarlock._kernel.base.dtypes import DType, DTypeLike, as_dtype, bool_, finfo, float32, is_float, is_narrow
 from oarlock._kernel.base.shapes import Requirement, Shape, Spec, broadcast_shapes
 from oarlock._kernel.base.state import overriding, thread
-from oarlock._kernel.ir.dispatch import apply
 from oarlock._kernel.ir.op import Op, built_in
 from oarlock._kernel.ir.primitives import COPY, full_on
 from oarlock._kernel.ir.tensor import Tensor
@@ -79,7 +78,7 @@ def binary(op: Op, x: Tensor, y: Tensor) -> Tensor:
     """`op(x, y)`. A scalar is not rounded to a 16-bit operand's dtype; only the result is."""
     convert = thread.converter
     if x._storage.spec.dtype is y._storage.spec.dtype and convert is None:
-        return apply(op, (x, y), {})[0]
+        return op(x, y)
     with overriding(thread, converter=None):
         if x.dtype != y.dtype:
             narrow = x if is_narrow(x.dtype) else y

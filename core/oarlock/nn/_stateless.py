@@ -39,6 +39,8 @@ class _FunctionLayer(Layer):
         vars(self).update(bound.arguments)
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        if not (self._options or named_inputs):
+            return self.function(*inputs)
         return self.function(*inputs, **named_inputs, **{name: getattr(self, name) for name in self._options})
 
     def extra_repr(self) -> str:

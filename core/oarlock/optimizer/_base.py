@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import operator
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,23 +12,25 @@ import oarlock
 from oarlock import Tensor
 from oarlock.extension.devices import move_in_place, storage_of
 from oarlock.extension.files import keep_with_program
-from oarlock.extension.ops import converting_inputs
 from oarlock.extension.plugins import notify
-from oarlock.extension.programs import eager_mode, is_symbolic, program_of, recording_role
+from oarlock.extension.programs import eager_mode, is_symbolic, program_of
 from oarlock.extension.training import (
-    EagerPlans,
     assign_rows,
+    clear_gradients,
     create_state,
     depends_on,
+    gradients_of,
     is_row_sparse,
     is_tracing,
     on_every_call,
     refuse_real_paddle,
     traceable,
+    update_sources,
+    updating,
 )
 from oarlock.optimizer import _checkpoint
 from oarlock.optimizer._groups import Options, as_parameters, checked_options, read_groups
-from oarlock.optimizer._planning import is_pure, plan_key, pure
+from oarlock.optimizer._planning import UpdatePlans, are_pure, plan_key, pure
 from oarlock.optimizer._rate import LearningRate
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.utils import unique_name
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
 traceable("oarlock.optimizer", "oarlock.regularizer")
 
 Pairs = list[tuple[Tensor, Tensor]]
+_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Slot(NamedTuple):
@@ -69,6 +73,8 @@ class Optimizer(abc.ABC):
         *("state_dict", "set_state_dict", "load_state_dict", "set_dict"),
     )
 
+    _asks_user = False  # whether `options_for` calls a function of the user's
+
     def __init__(
         self,
         learning_rate: float | LRScheduler,
@@ -86,11 +92,12 @@ class Optimizer(abc.ABC):
             {"learning_rate": None, "weight_decay": weight_decay, "grad_clip": grad_clip, **options}
         )
         self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
+        self._has_one_group = all(options is self._defaults for options in self._groups.values())
         self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
         self._state: dict[Tensor, dict[str, Tensor]] = {}
-        by_group = {id(options): EagerPlans() for options in self._groups.values()}
+        by_group = {id(options): UpdatePlans() for options in self._groups.values()}
         self._plans = {parameter: by_group[id(options)] for parameter, options in self._groups.items()}
-        self._ungrouped_plans = EagerPlans()
+        self._ungrouped_plans = UpdatePlans()
         for own in (self._defaults, *self._groups.values()):
             self.slots(own)
 
@@ -106,6 +113,7 @@ class Optimizer(abc.ABC):
     ) -> Tensor:
         """The parameter's next values. Put the next values of the slots into `state`."""
 
+    @pure
     def options_for(self, parameter: Tensor, options: Options) -> Options:
         """The options for one parameter, from those of its group."""
         factor = _factor(parameter) if options["learning_rate"] is None else options["learning_rate"]
@@ -178,7 +186,7 @@ class Optimizer(abc.ABC):
 
     def gradients(self) -> Pairs:
         """Each trainable parameter that has a gradient, with that gradient."""
-        return _with_gradients(self.parameters())
+        return gradients_of(self.parameters())
 
     def step(self) -> None:
         """Update every trainable parameter that has a gradient."""
@@ -186,8 +194,7 @@ class Optimizer(abc.ABC):
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Leave zeros, or `None`, in every parameter's `.grad`."""
-        for parameter in self.parameters():
-            parameter.clear_grad(set_to_zero)
+        clear_gradients(self.parameters(), set_to_zero)
 
     clear_gradients = clear_grad
 
@@ -234,7 +241,7 @@ class Optimizer(abc.ABC):
             left_out = {item if isinstance(item, str) else item.name for item in no_grad_set or ()}
             if unknown := left_out - {parameter.name for parameter in chosen}:
                 raise ValueError(f"no_grad_set names {sorted(unknown)}, which this optimizer does not train")
-            pairs = _with_gradients(one for one in chosen if not left_out or one.name not in left_out)
+            pairs = gradients_of(one for one in chosen if not left_out or one.name not in left_out)
         if not pairs:
             remedy = "check stop_gradient along the way" if program else "call loss.backward() first"
             raise RuntimeError(f"no trainable parameter has a gradient from {loss.name}; {remedy}")
@@ -242,51 +249,69 @@ class Optimizer(abc.ABC):
 
     def apply_gradients(self, params_grads: Sequence[tuple[Tensor, Tensor]]) -> None:
         """The second half of `minimize`: clip these gradients, and update their parameters."""
+        parameters = [*map(_FIRST, params_grads)]
         if (
-            params_grads
-            and not is_symbolic(first := params_grads[0][0])
-            and storage_of(first).device != oarlock.get_device()
+            parameters
+            and not is_symbolic(parameters[0])
+            and storage_of(parameters[0]).device != oarlock.get_device()
         ):
-            with oarlock.device.device_guard(first.place):
+            with oarlock.device.device_guard(parameters[0].place):
                 Optimizer.apply_gradients(self, params_grads)
             return
-        depends_on(lambda: self._rate.scheduler)
-        keep_with_program(self._rate, (parameter for parameter, _ in params_grads))
-        by_group: dict[int, tuple[Options, Pairs]] = {}
-        for parameter, grad in params_grads:
-            options = self._groups.get(parameter, self._defaults)
-            by_group.setdefault(id(options), (options, []))[1].append((parameter, grad))
-            if not self._groups:
-                self._recorded[parameter] = None
-        with oarlock.set_grad_enabled(False), recording_role("optimize"), converting_inputs(None):
-            parameters = [parameter for parameter, _ in params_grads]
+        if not (is_eager := oarlock.in_dynamic_mode()):
+            depends_on(lambda: self._rate.scheduler)
+            keep_with_program(self._rate, parameters)
+        if not self._groups:
+            self._recorded |= dict.fromkeys(parameters)
+        groups = self._by_group(params_grads)
+        with updating():
             notify("oarlock_optimizer_step_pre", optimizer=self, parameters=parameters)
-            for options, pairs in by_group.values():
-                self._update_group(options["grad_clip"](pairs) if options["grad_clip"] else pairs, options)
+            for options, pairs in groups:
+                clipped = list(options["grad_clip"](pairs)) if options["grad_clip"] else pairs
+                if is_eager and clipped and are_pure(self, "update", "rate_for"):
+                    self._update_together(clipped, options)
+                else:
+                    for parameter, grad in clipped:
+                        self._update(parameter, grad, self.options_for(parameter, options))
             notify("oarlock_optimizer_step", optimizer=self, parameters=parameters)
 
-    def _update_group(self, pairs: Iterable[tuple[Tensor, Tensor]], group: Options) -> None:
-        """In eager mode, the updates that are known to be pure run together as one compiled plan."""
-        plans = oarlock.in_dynamic_mode() and is_pure(self, "update") and is_pure(self, "rate_for")
-        waiting, keys, grads = [], [], []
+    def _by_group(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterable[tuple[Options, Pairs]]:
+        if self._has_one_group:
+            return [(self._defaults, list(pairs))] if pairs else []
+        found: dict[int, tuple[Options, Pairs]] = {}
         for parameter, grad in pairs:
-            options = self.options_for(parameter, group)
-            if plans and (key := plan_key(parameter, grad, options)):
-                waiting.append((parameter, options))
-                keys.append(key)
-                grads.append(grad)
-            else:
-                self._update(parameter, grad, options)
+            options = self._groups.get(parameter, self._defaults)
+            found.setdefault(id(options), (options, []))[1].append((parameter, grad))
+        return found.values()
+
+    def _update_together(self, pairs: Pairs, group: Options) -> None:
+        """Those eager updates that are known to be pure run as one compiled plan."""
+        plans = self._plans.get(pairs[0][0], self._ungrouped_plans)
+        sources = None if self._asks_user or not are_pure(self, "options_for") else update_sources(pairs)
+        sources = sources and [*sources, *group.values()]  # all that `options_for` and `plan_key` then read
+        last_sources, key, waiting = plans.last
+        if sources is not None and sources == last_sources:
+            grads = [*map(_SECOND, pairs)]
+        else:
+            keys, waiting, grads = [], [], []
+            for parameter, grad in pairs:
+                options = self.options_for(parameter, group)
+                if own_key := plan_key(parameter, grad, options):
+                    keys.append(own_key)
+                    waiting.append((parameter, options))
+                    grads.append(grad)
+                else:
+                    self._update(parameter, grad, options)
+            key = tuple(keys)
+            plans.last = sources if len(waiting) == len(pairs) else None, key, waiting
 
         def update_all(grads: Sequence[Tensor]) -> list[Tensor]:
             for (parameter, options), grad in zip(waiting, grads, strict=True):
                 self._update(parameter, grad, options)
             return []
 
-        if waiting:
-            own_plans = self._plans.get(waiting[0][0], self._ungrouped_plans)
-            if own_plans.run(tuple(keys), update_all, grads) is None:
-                update_all(grads)
+        if plans.run(key, update_all, grads) is None:
+            update_all(grads)
 
     def _update(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
         variables = {"": parameter, **self._slots_of(parameter)}
@@ -370,10 +395,6 @@ class Optimizer(abc.ABC):
 
 def _factor(parameter: Tensor) -> float:
     return parameter.optimize_attr["learning_rate"] if isinstance(parameter, oarlock.Parameter) else 1.0
-
-
-def _with_gradients(parameters: Iterable[Tensor]) -> Pairs:
-    return [(one, grad) for one in parameters if not one.stop_gradient and (grad := one.grad) is not None]
 
 
 def recording_into(loss: Tensor, startup_program: Program | None) -> AbstractContextManager[None]:

@@ -6,16 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from oarlock import Parameter
+from oarlock import Parameter, Tensor
 from oarlock.extension.devices import storage_of
 from oarlock.extension.programs import is_symbolic
-from oarlock.extension.training import is_row_sparse
+from oarlock.extension.training import EagerPlans, is_row_sparse
 from oarlock.regularizer import L1Decay, L2Decay
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
-    from oarlock import Tensor
     from oarlock.optimizer._groups import Options
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -30,14 +29,17 @@ def pure(method: Method) -> Method:
     return method
 
 
-def is_pure(owner: object, name: str) -> bool:
-    """Whether a method is marked, and so is every other that it may reach through `super()`."""
-    return getattr(getattr(owner, name), "__func__", None) in _PURE and _all_pure(type(owner).__mro__, name)
+def are_pure(owner: object, *names: str) -> bool:
+    """Whether these methods are marked, and so is every other that they may reach through `super()`."""
+    for name in names:
+        if getattr(getattr(owner, name), "__func__", None) not in _PURE:
+            return False
+    return _all_pure(type(owner).__mro__, names)
 
 
 @functools.lru_cache(64)
-def _all_pure(classes: tuple[type, ...], name: str) -> bool:
-    methods = [vars(one)[name] for one in classes if name in vars(one)]
+def _all_pure(classes: tuple[type, ...], names: tuple[str, ...]) -> bool:
+    methods = [vars(one)[name] for one in classes for name in names if name in vars(one)]
     return all(method in _PURE or getattr(method, "__isabstractmethod__", False) for method in methods)
 
 
@@ -51,3 +53,9 @@ def plan_key(parameter: Tensor, grad: Tensor, options: Options) -> Hashable:
     if grad.spec != storage.spec or not _IMMUTABLE.issuperset(map(type, settings)):
         return None
     return storage, type(decay), *settings
+
+
+class UpdatePlans(EagerPlans):
+    """A group's plans, and its last step: what decided its key, the key, and each parameter's options."""
+
+    last: tuple[object, Hashable, list[tuple[Tensor, Options]]] = (None, None, [])

@@ -236,12 +236,14 @@ class AdamW(Adam):
             name,
         )
         self._lr_ratio, self._decays = lr_ratio, apply_decay_param_fun
+        self._asks_user = lr_ratio is not None or apply_decay_param_fun is not None
 
     def slots(self, options: Options) -> dict[str, Slot]:
         if not isinstance(options["weight_decay"], L2Decay | None):
             raise TypeError("AdamW's weight_decay must be a number; give other regularizers to ParamAttr")
         return super().slots(options)
 
+    @pure
     def options_for(self, parameter: Tensor, options: Options) -> Options:
         decays = options["weight_decay"] and (self._decays is None or self._decays(parameter.name))
         own = super().options_for(parameter, {**options, "weight_decay": None})

@@ -18,7 +18,7 @@ from oarlock._kernel.ir.modes import recording_program
 from oarlock._kernel.ir.primitives import full_on
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable, Iterable, Sequence
+    from collections.abc import Callable, Hashable, Iterable, Sequence
 
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.tensor import Tensor
@@ -44,11 +44,11 @@ def run_backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bo
     with Walk(retain_graph=retain_graph, create_graph=False) as walk:
         walk.fires_early = walk.is_outermost
         walk.hooks_all = walk.recording or hooks_every_leaf()
-        if thread.batch is None or walk.recording:
-            walk.run(roots)
-        else:
+        if thread.batch is not None and not walk.recording:
             thread.batch.backward(walk, roots)
-        for key, (leaf, _) in walk.leaves.items():
+        else:
+            (Walk.run if walk.hooks_all else run_unhooked)(walk, roots)
+        for key, (leaf, _) in () if walk.owns_gradients else walk.leaves.items():
             if (walk.hooks_all or leaf._hooks) and key not in walk.handed_over:
                 walk.run_leaf_hooks(key)
         walk.end(walk, walk.leaves)
@@ -257,3 +257,7 @@ class Walk(Backward):
             node._release()
         elif self.spent is not None:
             self.spent.add(node)
+
+
+run_unhooked: Callable[[Walk, Sequence[tuple[Tensor, Tensor | None]]], None] = Walk.run
+"""For a walk where no plugin has hooks on the leaves. The op library puts a quicker one here."""

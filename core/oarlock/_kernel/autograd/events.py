@@ -95,6 +95,7 @@ class Backward:
     """Marks this thread as inside a backward: one that runs, or one that is recorded in `program`."""
 
     program: Program | None = None
+    owns_gradients = False  # whether they are new tensors, which no hook has seen or will
     updated: dict[int, Tensor]  # the leaves that have got a gradient, from nested passes too
     reduced: set[int]  # those of them whose reduce hooks have fired
 
@@ -127,7 +128,7 @@ class Backward:
         self._add(gradients)
         if not self.is_outermost:
             return
-        if has_end_hooks(self.updated.values()):
+        if has_end_hooks(() if self.owns_gradients else self.updated.values()):
             # A backward inside a hook may reach more leaves.
             while rest := [key for key in self.updated if key not in self.reduced]:
                 self._run_reduce_hooks(rest)
@@ -147,10 +148,12 @@ class Backward:
             )
 
     def _add(self, gradients: Gradients) -> None:
+        as_they_are = self.owns_gradients and thread.trace is None and not thread.live_gradients
         with gradient_lock:  # other threads may be adding to the same leaves
             for key, (leaf, grad) in gradients.items():
-                earlier = gradient_to_add_to(leaf)
-                if earlier is None or earlier._storage.value is not None:
+                if as_they_are and leaf._grad is None:
+                    leaf._grad, leaf._zeroed = grad, None
+                elif (earlier := gradient_to_add_to(leaf)) is None or earlier._storage.value is not None:
                     set_grad(leaf, grad._snapshot())
                 else:
                     with overriding(thread, grad_enabled=False):

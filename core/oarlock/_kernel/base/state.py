@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from oarlock._kernel.base.hook_lists import HookList
     from oarlock._kernel.base.shapes import Requirement
     from oarlock._kernel.base.storage import Storage
-    from oarlock._kernel.executor.timeline import Timeline
     from oarlock._kernel.ir.op import Op
     from oarlock._kernel.ir.program import Program
     from oarlock._kernel.ir.scope import Scope
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.traces import Trace
     from oarlock._kernel.plugins.manager import PluginManager
     from oarlock._model.jit.batch import Batch
+    from oarlock._model.profiler import Timeline
 
 Role = Literal["initialize", "forward", "training", "backward", "optimize"]
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.base.lru import LRU
-from oarlock._kernel.base.state import current_device, overriding, process, thread
+from oarlock._kernel.base.state import current_device, overriding, process, run_deferred_ops, thread
+from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.executor import passes
 from oarlock._kernel.executor.executor import Executor
 from oarlock._kernel.ir.inputs import data
 from oarlock._kernel.ir.modes import in_dynamic_mode, tracing
 from oarlock._kernel.ir.program import Program
+from oarlock._kernel.ir.scope import global_scope
+from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.backends import open_device
 
 if TYPE_CHECKING:
@@ -18,7 +22,6 @@ if TYPE_CHECKING:
 
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.program import Node
-    from oarlock._kernel.ir.tensor import Tensor
 
     Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -42,7 +45,20 @@ def _compile(function: Function, specs: Sequence[Spec], place: str) -> Function 
     prepared = Executor(place).prepare(program, names, results)
     if any(step.kernel == device.backend.name for step in prepared.steps()):
         return None
-    return lambda inputs: prepared(dict(zip(names, inputs, strict=True)), return_numpy=False)
+    plan = prepared._current()  # it stays so, since it has no hooks, and other plugins make another key
+
+    def run(inputs: Sequence[Tensor]) -> Any:
+        arrays, shapes = [], []
+        for tensor in inputs:
+            storage = tensor._storage
+            if storage.device != place or storage.value is not None:
+                return None
+            arrays.append(storage.share())
+            shapes.append(storage.spec.shape)
+        results, specs = plan.run_arrays(arrays, tuple(shapes), global_scope())
+        return results and list(map(Tensor._wrap, map(Storage, specs, results, itertools.repeat(place))))
+
+    return run
 
 
 def _uses_any(op_names: Container[str], nodes: Iterable[Node], scratch: Program) -> bool:
@@ -80,19 +96,26 @@ class EagerPlans:
         if not inputs or thread.condition is not None or not in_dynamic_mode():
             return None
         place = current_device()
-        for tensor in inputs:
-            if tensor._storage.device != place:
+        key, batch = (key, place, process.plugin_stamp), thread.batch
+        plan = self._plans.peek(key)
+        if plan is None or batch is not None:
+            if not all(one._storage.device == place for one in inputs):
                 return None
-        key = (key, place, process.plugin_stamp)
-        if (plan := self._plans.peek(key)) is None:
-            if key not in self._plans and self._made >= _PLANNED_AT_ONCE:
-                self._arrivals[key] = arrivals = self._arrivals.pop(key, 0) + 1
-                if arrivals % _RECURRENCES:
-                    return None
-            if (plan := self.plan(key, function, [tensor.spec for tensor in inputs], place)) is None:
+            if (plan := plan or self._new_plan(key, function, inputs, place)) is None:
                 return None
-        results = None if thread.batch is None else thread.batch.run_with(function, plan, inputs)
-        return plan(inputs) if results is None else results
+            if batch is not None and (joined := batch.run_with(function, plan, inputs)) is not None:
+                return joined
+            run_deferred_ops()
+        return plan(inputs)
+
+    def _new_plan(
+        self, key: Hashable, function: Function, inputs: Sequence[Tensor], place: str
+    ) -> Function | None:
+        if key not in self._plans and self._made >= _PLANNED_AT_ONCE:
+            self._arrivals[key] = arrivals = self._arrivals.pop(key, 0) + 1
+            if arrivals % _RECURRENCES:
+                return None
+        return self.plan(key, function, [tensor.spec for tensor in inputs], place)
 
     def plan(self, key: Hashable, function: Function, specs: Sequence[Spec], place: str) -> Function | None:
         """The plan for `key`, compiled now if it is new; `None` if the device's compiler does not take it."""

@@ -96,8 +96,8 @@ class Plan:
 
         self._device = device
         self._specs = list(dict.fromkeys(value.spec for value in fetches))  # a decoder has many alike
-        kinds = [self._specs.index(value.spec) for value in fetches]
-        self._fetches = list(zip(fetches, _shares_memory(fetches, nodes), kinds, strict=True))
+        self._kinds = [self._specs.index(value.spec) for value in fetches]
+        self._fetches = list(zip(fetches, _shares_memory(fetches, nodes), strict=True))
         self._variables = Variables(scratch, nodes, fetches, device.backend.device)
         scratch._forget_tensors()
         self._steps = self._compile(nodes, fetches)
@@ -148,62 +148,64 @@ class Plan:
             runners.append((compiled.bind(sizes, used), segment.inputs, segment.outputs, finished, compiled))
             dynamic_dims, step = segment.nodes[0].dynamic_dims, step + 1
         specs = [] if dynamic_dims else [Spec(resolve(shape, sizes), dtype) for shape, dtype in self._specs]
-        binding = self._bindings[key] = _Binding(
-            sizes, sources, constants, runners, dynamic_dims, step, specs
-        )
+        specs = specs and [specs[kind] for kind in self._kinds]
+        binding = _Binding(sizes, sources, constants, runners, dynamic_dims, step, specs)
+        self._bindings[key] = binding
         return binding
 
     def run(self, feed: Mapping[str, object], scope: Scope, return_numpy: bool) -> list[Any]:
+        backend, arrays, shapes = self._device.backend, [], []
         run_deferred_ops()
-        backend = self._device.backend
-        arrays: dict[Value, Array] = {}
-        shapes = []
         for value in self._feeds:
             if value.name not in feed:
                 raise missing_feed(value, feed)
             given = feed[value.name]
             if type(given) is np.ndarray and given.dtype is value.spec.dtype:
-                arrays[value], shape = backend.from_numpy(given), given.shape
+                array, shape = backend.from_numpy(given), given.shape
             else:
-                arrays[value], shape = as_feed(value, given, backend)
+                array, shape = as_feed(value, given, backend)
+            arrays.append(array)
             shapes.append(shape)
-        key = tuple(shapes)
+        results, specs = self.run_arrays(arrays, tuple(shapes), scope)
+        if return_numpy:
+            return list(map(np.asarray, map(backend.to_numpy, results)))
+        return list(map(Tensor._wrap, map(Storage, specs, results, itertools.repeat(backend.device))))
+
+    def run_arrays(
+        self, given: Sequence[Array], key: tuple[Any, ...], scope: Scope
+    ) -> tuple[list[Array], list[Spec]]:
+        """The fetches and their specs, from the feeds in the order of their declaration, and their shapes."""
         if (binding := self._bindings.peek(key)) is None:
             sizes, sources = bind_sizes(self._feeds, key)
             if self._request and any(first != second for first, second in resolve(self._equal, sizes)):
                 if self._stretching is None:
                     check_requirements(self._recorded, sizes, sources)
                     self._stretching = Plan(*self._request, stretches=True)
-                return self._stretching.run(feed, scope, return_numpy)
+                return self._stretching.run_arrays(given, key, scope)
             binding = self._bind(key, sizes, sources, 0)
-        state = self._variables.bind(scope)
+        state, arrays = self._variables.bind(scope), dict(zip(self._feeds, given))  # noqa: B905  # it is quicker
 
         if self._hooked_leaves is None:
             binding = self._run_steps(key, binding, arrays, state)
         else:
             fed = {
-                value.name: Storage(Spec(shape, value.spec.dtype), arrays[value], backend.device)
-                for value, shape in zip(self._feeds, shapes, strict=True)
+                value.name: Storage(Spec(shape, value.spec.dtype), arrays[value], self._device.backend.device)
+                for value, shape in zip(self._feeds, key, strict=True)
             }
             with hooks_running(scope, self._hooked_leaves, self._unreached, fed):
                 binding = self._run_steps(key, binding, arrays, state)
         self._variables.expire_views(state)
 
-        results: list[Any] = []
-        for value, shared, kind in self._fetches:
+        results = []
+        for value, shared in self._fetches:
             if value in arrays:
                 array = arrays[value]
             elif value.kind == "state":
                 array = state[value].array
             else:
                 array = binding.constants[self._constants.canonical[value]]
-            if shared:
-                array = self._device.kernels["copy"](array)
-            if return_numpy:
-                results.append(np.asarray(backend.to_numpy(array)))
-            else:
-                results.append(Tensor._wrap(Storage(binding.specs[kind], array, backend.device)))
-        return results
+            results.append(self._device.kernels["copy"](array) if shared else array)
+        return results, binding.specs
 
     def _run_steps(
         self,

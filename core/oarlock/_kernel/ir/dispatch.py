@@ -11,7 +11,7 @@ from oarlock._kernel.base.shapes import Spec
 from oarlock._kernel.base.state import current_device, overriding, process, thread
 from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir import tensor as tensors
-from oarlock._kernel.ir.graph import attach_gradient_node
+from oarlock._kernel.ir.graph import Call, attach_gradient_node
 from oarlock._kernel.ir.modes import recording_program
 from oarlock._kernel.ir.scope import real_storage
 from oarlock._kernel.plugins.backends import BUILT_IN, mixed_devices, open_device
@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.tensor import Tensor
     from oarlock_hookspecs import Kernel
 
-planned_kernel: Callable[..., Kernel | None] = lambda *call: None  # noqa: E731
-"""Gives a large call a compiled plan as its kernel. The op library, which is above the executor, sets it."""
+# The op library, which is above the executor, sets these. Neither changes what a call means.
+planned_kernel: Callable[..., Kernel | None] = lambda *call: None  # noqa: E731  # a plan, for a large call
+replayed_kernel = planned_kernel  # the kernels of a composite op's parts, as one
 
 # Numbers that come from `oarlock.shape` are followed through these ops, so that they can be sizes again.
 _ON_SIZES: dict[str, Callable[..., Size]] = {
@@ -60,13 +61,13 @@ def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> li
         return decompose(op, inputs, attributes)
 
     if program is not None:
-        outputs = _record(program, op, inputs, attributes)
+        outputs, call = _record(program, op, inputs, attributes), None
     elif (batch := thread.batch) and (deferred := batch.defer(op, inputs, attributes, differentiable)):
         return deferred
     else:
-        outputs = _compute(op, inputs, attributes)
+        outputs, call = _compute(op, inputs, attributes)
     if differentiable:
-        attach_gradient_node(op, attributes, inputs, outputs)
+        attach_gradient_node(op, attributes, inputs, outputs)._call = call
     return outputs
 
 
@@ -92,12 +93,15 @@ def decompose(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -
     return [result] if isinstance(result, tensors.Tensor) else list(result)
 
 
-def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> list[Tensor]:
-    specs, arrays, place, traits = [], [], None, op.traits
+def _compute(
+    op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]
+) -> tuple[list[Tensor], Call | None]:
+    """The results, and the call if it is remembered and says all that a gradient rule can know of them."""
+    specs, arrays, place, traits, are_eager = [], [], None, op.traits, True
     for tensor in inputs:
         storage = tensor._storage
         if storage.value is not None:
-            storage = real_storage(storage)
+            storage, are_eager = real_storage(storage), False
         if place is not None and storage.device != place:
             raise mixed_devices(op.name, place, storage.device)
         place = storage.device
@@ -105,39 +109,37 @@ def _compute(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) ->
         arrays.append(storage.share() if "view" in traits else storage.array)
 
     place = place or current_device()
-    key: Hashable = (op, *specs, *attributes.items())
-    try:
-        call = process.tables["device", place].calls[key]
-    except KeyError:
-        call = None
-    except TypeError:  # an attribute cannot be hashed
-        call = key = None
-    kernel, inferred = call or _resolve_kernel(op, specs, attributes, place, key)
-    if kernel is None:
-        return [part._snapshot() for part in decompose(op, [one.detach() for one in inputs], attributes)]
-
+    call = resolve_call(op, specs, attributes, place)
+    known = call if are_eager and call.recurs else None
+    if call.kernel is None:
+        return [
+            part._snapshot() for part in decompose(op, [one.detach() for one in inputs], attributes)
+        ], known
     if "random" in traits:
         attributes = {**attributes, "seed": next_seed()}
-    result = kernel(*arrays, **attributes) if attributes else kernel(*arrays)
-    if isinstance(inferred, Spec):
-        inferred, result = [inferred], [result]
-    elif len(result) != len(inferred):
-        raise ValueError(f"the kernel for {op.name} must return {len(inferred)} arrays, not {len(result)}")
+    result, specs = call.kernel(*arrays, **attributes), call.output_specs
+    results = [result] if call.is_single else result
+    if len(results) != len(specs):
+        raise ValueError(f"the kernel for {op.name} must return {len(specs)} arrays, not {len(results)}")
     outputs: list[Tensor] = []
-    for spec in inferred:
-        array, output = result[len(outputs)], object.__new__(tensors.Tensor)
+    for spec in specs:
+        array = results[len(outputs)]
         exact = Spec(tuple(array.shape), spec.dtype) if "data_sized" in traits else spec
-        output._storage = Storage(exact, array, place)
-        outputs.append(output)
-    return outputs
+        outputs.append(tensors.Tensor._wrap(Storage(exact, array, place)))
+    return outputs, known
 
 
-def _resolve_kernel(
-    op: Op, specs: Sequence[Spec], attributes: Mapping[str, Any], place: str, key: Hashable
-) -> tuple[Kernel | None, Spec | list[Spec]]:
-    """Check a call, and choose its kernel: `None` to decompose. Both are remembered under `key`."""
-    inferred = op.infer(*specs, **attributes)
-    device = open_device(place)
+def resolve_call(op: Op, specs: list[Spec], attributes: Mapping[str, Any], place: str) -> Call:
+    """Check a call, and choose its kernel. That of a built-in op is remembered."""
+    key: Hashable = (op, *specs, *attributes.items())
+    try:
+        known: Call = process.tables["device", place].calls[key]
+        return known
+    except KeyError:
+        pass
+    except TypeError:  # an attribute cannot be hashed
+        key = None
+    inferred, device = op.infer(*specs, **attributes), open_device(place)
     kernel = device.kernels.get(op.name)
     if "inlined" in op.traits and op.name not in device.added:
         # A plugin's kernel may be for one of its parts, though a built-in op has only built-in parts.
@@ -145,10 +147,12 @@ def _resolve_kernel(
         kernel = None if might_be_parts else kernel
     if kernel is None and op.decomposition is None:
         kernel = device.kernels[op.name]  # which says what is missing
-    if key is not None and BUILT_IN.get(op.name) is op:  # another op's attributes may be mutable, or large
-        kernel = planned_kernel(op, specs, attributes, inferred, place) or kernel
-        device.calls[key] = (kernel, inferred)
-    return kernel, inferred
+    if key is None or BUILT_IN.get(op.name) is not op:  # another op's attributes may be mutable, or large
+        return Call(specs, inferred, kernel, recurs=False)
+    request = (op, specs, attributes, inferred, place)
+    kernel = planned_kernel(*request) or kernel or replayed_kernel(*request)
+    call = device.calls[key] = Call(specs, inferred, kernel, recurs="data_sized" not in op.traits)
+    return call
 
 
 def _record(

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock._kernel.base.dtypes import float32, is_float
 from oarlock._kernel.base.hook_lists import HookList
+from oarlock._kernel.base.shapes import Spec
 from oarlock._kernel.base.state import stamps, thread
 from oarlock._kernel.ir import tensor as tensors
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.base.storage import Storage
     from oarlock._kernel.ir.op import Op
     from oarlock._kernel.ir.tensor import Tensor
@@ -21,42 +21,35 @@ Edge: TypeAlias = "tuple[GradientContext, int] | Tensor"
 """Where a gradient goes: to one result of an op, or to a leaf."""
 
 
+class Call:
+    """An eager op on inputs of given specs, once checked. Without a kernel, it is decomposed."""
+
+    def __init__(self, specs: list[Spec], inferred: Any, kernel: Any, *, recurs: bool) -> None:
+        self.kernel, self.input_specs, self.is_single = kernel, specs, isinstance(inferred, Spec)
+        self.output_specs: list[Spec] = [inferred] if self.is_single else inferred
+        self.recurs = recurs  # whether it is remembered, and its results always have these specs
+        self.is_plain = kernel is not None and self.is_single
+        self.gives_float = self.is_single and is_float(inferred.dtype)
+        self.rules: dict[object, Any] = {}  # the replays of its gradient rule
+
+
 class GradientContext:
     """One use of an op, as its gradient rule sees it."""
 
+    attributes: Mapping[str, Any]
+    input_specs: Sequence[Spec]
+    _output_specs: Sequence[Spec]
+    _op: Op
+    _order: int
+    _edges: Sequence[Edge | None]
+    _saved_inputs: tuple[tuple[Storage, int], ...] = ()  # each with its version
+    _saved_outputs: tuple[tuple[Storage, int], ...] = ()
+    _call: Call | None = None  # if it was computed at once, and has not been released
     _released = False
     _hooks: dict[int, HookList] | None = None  # by result; they outlive the tensor they were put on
     _unused: frozenset[int] = frozenset()  # the results whose gradient, in this backward, is only zeros
     _symbolic_outputs: Sequence[Tensor] = ()
     _deferred: tuple[object, object] = (None, None)  # of a deferred op: its batch's run, and its step there
-
-    def __init__(
-        self, op: Op, attributes: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        self.attributes = attributes
-        self._op = op
-        self._order = next(stamps)
-        self.input_specs: list[Spec] = []
-        self._output_specs: list[Spec] = []
-        self._edges: list[Edge | None] = []
-        self._saved_inputs: list[tuple[Storage, int]] = []
-        self._saved_outputs: list[tuple[Storage, int]] = []
-        saves = op.saves
-        for tensor in inputs:
-            storage = tensor._storage
-            if saves == "copies" and storage.value is None:
-                storage = tensor._snapshot()._storage
-            self.input_specs.append(storage.spec)
-            self._edges.append(None if tensor.stop_gradient else tensor._origin or tensor)
-            if saves in ("inputs", "both", "copies"):
-                self._saved_inputs.append((storage, storage.version))
-        for tensor in outputs:
-            storage = tensor._storage
-            self._output_specs.append(storage.spec)
-            if storage.value is not None:
-                self._symbolic_outputs = outputs
-            if saves in ("outputs", "both"):
-                self._saved_outputs.append((storage, storage.version))
 
     def needs(self, index: int) -> bool:
         """Whether anything waits for the gradient of this input."""
@@ -112,9 +105,8 @@ class GradientContext:
         return self._hooks.setdefault(index, HookList())
 
     def _release(self) -> None:
-        self._released = True
-        self._edges, self._saved_inputs, self._saved_outputs = [], [], []
-        self.attributes = {}
+        self._released, self._call, self.attributes = True, None, {}
+        self._edges = self._saved_inputs = self._saved_outputs = ()
         # A hook that refers to its own tensor would otherwise keep both alive.
         if self._hooks:
             for hooks in self._hooks.values():
@@ -130,9 +122,24 @@ def attach_gradient_node(
     op: Op, attributes: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> GradientContext:
     """Make the floating-point `outputs` of an op lead back to its `inputs`."""
-    node = GradientContext(op, attributes, inputs, outputs)
+    node, saves, saved = GradientContext(), op.saves, []
+    node.attributes, node._op, node._order = attributes, op, next(stamps)
+    node.input_specs, node._output_specs, node._edges = input_specs, output_specs, edges = [], [], []
+    for tensor in inputs:
+        storage = tensor._storage
+        if saves == "copies" and storage.value is None:
+            storage = tensor._snapshot()._storage
+        input_specs.append(storage.spec)
+        edges.append(None if tensor.stop_gradient else tensor._origin or tensor)
+        saved.append((storage, storage.version))
+    node._saved_inputs = tuple(saved) if saves in ("inputs", "both", "copies") else ()
     for index, output in enumerate(outputs):
-        dtype = output._storage.spec.dtype
-        if dtype is float32 or is_float(dtype):
+        storage = output._storage
+        output_specs.append(storage.spec)
+        if storage.value is not None:
+            node._symbolic_outputs = outputs
+        if storage.spec.dtype is float32 or is_float(storage.spec.dtype):
             output._origin, output.stop_gradient = (node, index), False
+    if saves in ("outputs", "both"):
+        node._saved_outputs = tuple([(one._storage, one._storage.version) for one in outputs])
     return node

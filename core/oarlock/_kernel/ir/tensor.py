@@ -145,13 +145,16 @@ class Tensor(TensorMethods):
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. A Program's parameter is read from the current scope."""
+        return np.array(self._on_host(), order="C")
+
+    def _on_host(self) -> NDArray[Any]:
         if thread.trace is not None:
             thread.trace.read(self)
         storage = real_storage(self._storage)
-        return np.array(open_device(storage.device).backend.to_numpy(storage.peek()), order="C")
+        return np.asarray(open_device(storage.device).backend.to_numpy(storage.peek()))
 
     def item(self, *position: int) -> Any:
-        return self.numpy().item(*position)
+        return self._on_host().item(*position)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable
     from contextlib import AbstractContextManager
 
-    from oarlock._kernel.base.shapes import Spec
+    from oarlock._kernel.ir.graph import Call
     from oarlock._kernel.ir.op import Op
     from oarlock_hookspecs import Backend, Kernel, PlanCompiler
 
@@ -47,8 +47,7 @@ class Device:
         self.added = frozenset(added)
         if unknown := self.added.difference(backend.kernels):
             _warn_of_misspelt(unknown, backend)
-        # For each eager call that has been checked: its kernel, and its results' specs.
-        self.calls: LRU[Hashable, tuple[Kernel | None, Spec | list[Spec]]] = LRU(4096)
+        self.calls: LRU[Hashable, Call] = LRU(4096)  # the eager ones that have been checked
 
     def _sizes(self, counts: object) -> list[object]:
         """They are read on the host whatever the device, so no backend needs a kernel for them."""

@@ -22,6 +22,8 @@ Plugin = TypeVar("Plugin")
 class PluginManager(pluggy.PluginManager):
     """A pluggy manager that registers a plugin whole or not at all."""
 
+    is_monitored = False
+
     def __init__(self) -> None:
         super().__init__("oarlock")
         self.add_hookspecs(hooks)
@@ -39,6 +41,10 @@ class PluginManager(pluggy.PluginManager):
                 raise
             finally:
                 _plugins_changed()
+
+    def add_hookcall_monitoring(self, before: Any, after: Any) -> Callable[[], None]:
+        self.is_monitored = True
+        return super().add_hookcall_monitoring(before, after)
 
     def unregister(self, plugin: object | None = None, name: str | None = None) -> Any:
         with lock:
@@ -82,7 +88,8 @@ def use_plugin(plugin: Plugin) -> Iterator[Plugin]:
 def table(key: Hashable, build: Callable[[], Table]) -> Table:
     """A value built from the plugins' hooks, cached until the set of plugins changes."""
     try:
-        return cast("Table", process.tables[key])
+        found: Table = process.tables[key]
+        return found
     except KeyError:
         pass
     with lock:
@@ -116,7 +123,15 @@ def notify(hook: str, **arguments: object) -> None:
             for one in found:
                 thread.trace.reach.add(one.function, describe_plugin(one))
         try:
-            getattr(get_plugin_manager().hook, hook)(**arguments)
+            direct = (
+                None
+                if len(found) > 1 or process.plugins is None or process.plugins.is_monitored
+                else found[0]
+            )
+            if direct is None or direct.wrapper or direct.hookwrapper:
+                getattr(get_plugin_manager().hook, hook)(**arguments)
+            else:  # pluggy would cost as much as an optimizer's update of a small model
+                direct.function(*map(arguments.__getitem__, direct.argnames))
         except Exception as error:
             plugins = ", ".join(describe_plugin(one) for one in found)
             error.add_note(f"raised in the hook {hook}, which is implemented by {plugins}")

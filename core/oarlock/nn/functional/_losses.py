@@ -26,6 +26,8 @@ def _alike(first: Sequence[Size], second: Sequence[Size]) -> bool:
 
 def _same_shape(input: Tensor, label: Tensor) -> Tensor:
     """Broadcasting `[n, 1]` against `[n]` would give a plausible but wrong loss."""
+    if isinstance(label, Tensor) and label.spec.shape == input.spec.shape:
+        return label
     if not _alike(input.shape, list(label.shape)):
         raise ValueError(f"the input has shape {input.shape}, but the label {list(label.shape)}; reshape one")
     return _held_to(label, input.spec.shape)
@@ -294,11 +296,12 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, but it is {label_smoothing}")
-    keeps_axis = getattr(label, "ndim", None) == input.ndim
-    if axis not in (-1, input.ndim - 1):
+    rank = input.ndim
+    keeps_axis = getattr(label, "ndim", None) == rank
+    if axis not in (-1, rank - 1):
         input, label = input.moveaxis(axis, -1), label.moveaxis(axis, -1) if keeps_axis else label
     plain = use_softmax and weight is None and not soft_label and not label_smoothing
-    if plain and isinstance(input, Tensor) and input.ndim and input.dtype in _WIDE_FLOATS:
+    if plain and isinstance(input, Tensor) and rank and input.dtype in _WIDE_FLOATS:
         classes, mean = _classes(input, label), reduction == "mean" and ignore_index < 0
         losses = _CROSS_ENTROPY(input, classes, ignore_index=ignore_index, mean=mean)
         if mean:

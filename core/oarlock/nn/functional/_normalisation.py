@@ -76,10 +76,15 @@ def layer_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     """Standardise over the last axes, then scale by `weight` and shift by `bias`, which may be flat."""
-    shape = list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     scale = oarlock.ones(shape, x.dtype) if weight is None else weight
     shift = oarlock.zeros(shape, scale.dtype) if bias is None else bias
-    scale, shift = (one if one.shape == shape else one.reshape(shape) for one in (scale, shift))
+    if not (
+        isinstance(scale, Tensor)
+        and isinstance(shift, Tensor)
+        and scale.spec.shape == shift.spec.shape == shape
+    ):
+        scale, shift = (one if one.shape == shape else one.reshape(shape) for one in (scale, shift))
     return _LAYER_NORM(x, scale, shift, epsilon=epsilon)
 
 

@@ -8,6 +8,7 @@ from oarlock.extension.devices import fuse_elementwise, merge_runs
 from oarlock_native._steps.assembling import AssembleStep
 from oarlock_native._steps.attention import AttentionStep
 from oarlock_native._steps.bfloat16 import Bfloat16ConvolutionStep, Bfloat16MatmulStep
+from oarlock_native._steps.box_sums import BoxSumsStep
 from oarlock_native._steps.convolution import ConvolutionStep
 from oarlock_native._steps.convolution_gradients import InputGradientStep, WeightGradientStep
 from oarlock_native._steps.indexing import (
@@ -59,6 +60,7 @@ _STEP_KINDS: tuple[type[Step], ...] = (
     TransposedConvolutionStep,
     ResizeStep,
     PoolingStep,
+    BoxSumsStep,
     CopyStep,
     AssembleStep,
     StridedSliceStep,

@@ -13,6 +13,7 @@ import attrs
 
 from oarlock.extension.ops import Spec, find_op
 from oarlock_native._steps.assembling import with_joins_in_place
+from oarlock_native._steps.box_sums import BOX_SUMS
 from oarlock_native._steps.reductions import ReductionStep, are_neighbours
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ IMAGE_INPUTS = {
     "kept.conv2d_weight_grad": 2,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
+    **dict.fromkeys(BOX_SUMS, 1),
 }
 _WEIGHT_GRADIENTS = ("conv2d_weight_grad", "kept.conv2d_weight_grad")
 _WEIGHTED = ("conv2d", "oarlock.conv2d_transpose")

@@ -17,6 +17,7 @@ from oarlock_native._codegen import targets
 from oarlock_native._gemm.operands import ROUNDS_B
 from oarlock_native._kernels.narrow import can_convert
 from oarlock_native._kernels.pairs import has_dot
+from oarlock_native._steps.box_sums import BOX_SUMS
 from oarlock_native._steps.pooling import PoolingStep
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _GEMMS = {"matmul", "linear", "conv2d", "conv2d_input_grad", "conv2d_weight_grad"}
 _REDUCTIONS = {"sum", "max"}
-_WIDENED = _GEMMS | _REDUCTIONS | {"max_pool2d_grad", "scatter_add"}
+_WIDENED = _GEMMS | _REDUCTIONS | {"max_pool2d_grad", "scatter_add", *BOX_SUMS}
 _WIDENED |= {"oarlock.conv2d_transpose", "oarlock.resize", "oarlock.resize_grad"}
 
 

@@ -137,7 +137,7 @@ def test_the_cases_cover_every_op():
         static.gradients(free + oarlock.ones([2]), free)  # only a free size needs a sum that may be idle
     elsewhere = {"uniform", "normal", "oarlock.unpack", "oarlock.packed_linear", "oarlock.packed_conv2d"}
     elsewhere |= {"oarlock.sizes", "oarlock.random_words", "oarlock.hash_words", "oarlock.dropout"}
-    elsewhere |= {"oarlock.dropped_attention"}
+    elsewhere |= {"oarlock.dropped_attention", "fold"}
     assert BUILT_IN.keys() - seen - {node.op.name for node in main.nodes} == elsewhere
 
 

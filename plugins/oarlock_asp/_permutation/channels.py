@@ -117,7 +117,7 @@ _RULES: dict[str, Callable[[Node], Links]] = {
     **dict.fromkeys(("full", "layer_norm", "softmax", "log_softmax"), _elementwise),
     **dict.fromkeys(("slice", "split", "concat"), _along_one_axis),
     **dict.fromkeys(("matmul", "linear"), _product),
-    **dict.fromkeys(("max_pool2d", "unfold"), _pooling),
+    **dict.fromkeys(("max_pool2d", "unfold", "oarlock.window_sums", "oarlock.bin_sums"), _pooling),
     **dict.fromkeys(("sum", "mean", "max"), _reduction),
     **dict.fromkeys(("gather", "embedding"), _gather),
     "conv2d": _convolution,

@@ -155,6 +155,12 @@ def _max_pool(
     return _like(x, _MAX_POOL(image, window=window, **geometry.attributes())).astype(x.dtype)
 
 
+def _window_sums(image: Tensor, *, dilation: Shape, **options: Shape) -> Tensor:
+    if dilation == (1, 1):
+        return find_op("oarlock.window_sums")(image, **options)
+    return _UNFOLD(image, fill=0, dilation=dilation, **options).sum([2, 3])
+
+
 @converts("AveragePool")
 def _average_pool(
     x: Tensor,
@@ -170,14 +176,11 @@ def _average_pool(
     image, window = _as_image(x), _pair(kernel_shape, 1)
     window = _within(image, window, pads, dilations) if ceil_mode and auto_pad == "NOTSET" else window
     geometry = _geometry(image, window, auto_pad, pads, strides, dilations, ceil_mode)
-    totals = _UNFOLD(image, window=window, fill=0, **geometry.attributes()).sum([2, 3])
+    totals = _window_sums(image, window=window, **geometry.attributes())
     uncounted = geometry.overhang if count_include_pad else geometry.padding
     if uncounted == (0, 0, 0, 0):
         return _like(x, totals / math.prod(window))
     counted = [whole - part for whole, part in zip(geometry.padding, uncounted, strict=True)]
     size = [image.spec.shape[2 + axis] + counted[2 * axis] + counted[2 * axis + 1] for axis in (0, 1)]
     options = geometry.attributes() | {"padding": uncounted}
-    return _like(
-        x,
-        totals / _UNFOLD(oarlock.ones([1, 1, *size], x.dtype), window=window, fill=0, **options).sum([2, 3]),
-    )
+    return _like(x, totals / _window_sums(oarlock.ones([1, 1, *size], x.dtype), window=window, **options))

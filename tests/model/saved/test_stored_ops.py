@@ -20,3 +20,11 @@ def test_a_model_that_resizes_recurs_and_sums_integers_opens(engine):
     }
     for name, result in zip(model.output_names, model(recorded["x"], recorded["n"]), strict=True):
         np.testing.assert_allclose(result.numpy(), recorded[name], atol=1e-5)
+
+
+def test_a_model_that_sums_windows_and_bins_opens(engine):
+    """`avg_pool2d(x, 3, 2, 1)` and `adaptive_avg_pool2d(x, [1, 2])`."""
+    model = oarlock.jit.load(DATA / "model-v2-pooling.oarlock")
+    assert {node.op.name for node in model.program().nodes} >= {"oarlock.window_sums", "oarlock.bin_sums"}
+    windows, bins = model(np.arange(9, dtype="float32").reshape(1, 1, 3, 3))
+    assert (windows.flatten().tolist(), bins.flatten().tolist()) == ([2, 3, 5, 6], [3.5, 4.5])

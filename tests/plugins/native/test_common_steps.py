@@ -5,7 +5,7 @@ import pytest
 
 import oarlock
 from helpers import assert_as_on_numpy, kernels, normal, prepare, run_as_plan
-from oarlock import static
+from oarlock import nn, static
 from oarlock.extension.ops import find_op
 from oarlock.nn import functional as F
 from oarlock_native._codegen import targets
@@ -149,5 +149,102 @@ def test_integers_are_divided_as_on_numpy(dtype):
 def test_every_instruction_set(instruction_set):
     for sizes in ((9, 2, 2), (5, 3, 1), (2, 35, 70)):
         grouped(*sizes, stride=2, padding=1)
+    check(POOLS["exclusive"], normal(2, 85, 9, 10))
     test_the_rarer_functions()
     test_integers_are_divided_as_on_numpy("int64")
+
+
+POOLS = {
+    "plain": lambda x: F.avg_pool2d(x, 2),
+    "exclusive": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "inclusive": lambda x: F.avg_pool2d(x, [5, 2], [1, 3], [2, 1], ceil_mode=True, exclusive=False),
+    "channels last": lambda x: F.avg_pool2d(x, [3, 60], 1, data_format="NHWC"),
+    "1-D": lambda x: F.avg_pool1d(x.flatten(2), 4, 3, 1),
+    "global": lambda x: F.adaptive_avg_pool2d(x, 1),
+    "uneven": lambda x: F.adaptive_avg_pool2d(x, [4, 7]),
+    "growing": lambda x: F.adaptive_avg_pool2d(x, [20, None]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "float32") for name in POOLS), ("exclusive", "bfloat16")]
+)
+def test_average_pooling(name, dtype):
+    x = normal(2, 5, 70, 9) if name == "channels last" else normal(2, 85, 9, 10)
+    assert check(POOLS[name], x, dtype=dtype).count("native average pooling") >= 2
+
+
+@pytest.mark.parametrize("name", ["exclusive", "uneven", "growing"])
+def test_average_poolings_derivatives(name):
+    oarlock.testing.gradcheck(lambda x: POOLS[name](x) ** 2, [normal(1, 2, 5, 6).astype("float64")], order=2)
+
+
+@pytest.mark.parametrize("name", ["exclusive", "global", "uneven"])
+def test_average_pooling_of_any_size(name):
+    with static.program_guard(main := static.Program()):
+        x = static.data("x", [None] * 4)
+        x.stop_gradient = False
+        results = [pooled := POOLS[name](x), *oarlock.grad(pooled.square().sum(), [x])]
+    for shape in ([1, 2, 1, 1], [2, 3, 8, 14], [1, 1, 300, 301]):
+        array = normal(*shape) + 100
+        pooled = POOLS[name](x := oarlock.to_tensor(array, "float64", stop_gradient=False))
+        expected = [pooled, *oarlock.grad(pooled.square().sum(), [x])]
+        for actual, wanted in zip(static.Executor().run(main, {"x": array}, results), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted.numpy(), rtol=3e-6)
+
+
+def block(inputs, outputs, size=3, stride=1, groups=1, activation=nn.ReLU):
+    convolution = nn.Conv2D(inputs, outputs, size, stride, size // 2, groups=groups, bias_attr=False)
+    return nn.Sequential(convolution, nn.BatchNorm2D(outputs), activation())
+
+
+def image_model():
+    """With the blocks of ResNeXt, MobileNet and a U-Net."""
+    x = block(3, 16)(F.pad(static.data("x", [None, 3, 14, 14]), [1, 1, 1, 1], "reflect"))
+    x = block(16, 16, stride=2, groups=4)(F.max_pool2d(x, 3, 1, 1)) + F.avg_pool2d(x, 2)
+    x = block(16, 16, groups=16, activation=nn.Hardswish)(x)
+    x = x * F.hardsigmoid(nn.Conv2D(16, 16, 1)(F.adaptive_avg_pool2d(x, 1)))
+    x = F.dropout2d(F.elu(nn.GroupNorm(2, 8)(nn.Conv2DTranspose(16, 8, 2, 2, groups=2)(x))))
+    logits = nn.Linear(72, 10)(F.adaptive_avg_pool2d(x, 3).flatten(1))
+    return F.cross_entropy(logits, static.data("y", [None], "int64"), label_smoothing=0.1)
+
+
+def encoder():
+    ids = static.data("x", [None, None], "int64")
+    x = F.dropout(
+        nn.Embedding(100, 32, padding_idx=0)(ids) + nn.Embedding(64, 32)(oarlock.arange(ids.spec.shape[1]))
+    )
+    x = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu")(x, (ids != 0).unsqueeze([1, 2]))
+    return F.cross_entropy(nn.Linear(32, 3)(x[:, 0].tanh()), static.data("y", [None], "int64"))
+
+
+def decoder():
+    """With rotary positions, RMS normalisation and a tied head."""
+    ids, table = static.data("x", [None, None], "int64"), nn.Embedding(100, 32)
+    x = table(ids)
+    q, k, v = (
+        nn.Linear(32, 96)(x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+        .reshape([0, 0, 4, 24])
+        .split(3, -1)
+    )
+    angles = oarlock.arange(ids.spec.shape[1], dtype="float32").reshape([-1, 1, 1]) * 1e4 ** (
+        oarlock.arange(8) % 4 / -4
+    )
+    q, k = (
+        one * angles.cos() + oarlock.concat([-one[..., 4:], one[..., :4]], -1) * angles.sin()
+        for one in (q, k)
+    )
+    x = x + F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True).flatten(2)
+    logits = (F.silu(x) * F.gelu(x, approximate=True)).matmul(table.weight, transpose_y=True)
+    return F.cross_entropy(logits, static.data("y", [None, None], "int64"), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("in_16_bits", [False, True])
+@pytest.mark.parametrize("model", [image_model, encoder, decoder])
+def test_a_training_step_has_nothing_on_numpy(model, in_16_bits):
+    with static.program_guard(main := static.Program(), static.Program()):
+        with oarlock.amp.auto_cast(in_16_bits, dtype="bfloat16"):
+            loss = model()
+        oarlock.optimizer.AdamW(grad_clip=nn.ClipGradByGlobalNorm(1.0)).minimize(loss)
+    steps = static.Executor().prepare(main, ["x", "y"], [loss]).steps()
+    assert [str(step) for step in steps if not step.kernel.startswith("native")] == []

@@ -8,10 +8,11 @@ from typing import Any
 
 import oarlock
 from oarlock import Tensor
-from oarlock.extension.ops import Shape, find_op, in_float32, larger, named
+from oarlock.extension.ops import Shape, as_shape, find_op, in_float32, larger, named
 from oarlock.nn.functional._geometry import Layout, Padding, Sizes
 
 _UNFOLD, _MAX_POOL = map(find_op, ("unfold", "max_pool2d"))
+_WINDOW_SUMS, _BIN_SUMS = map(find_op, ("oarlock.window_sums", "oarlock.bin_sums"))
 
 
 def _windows(
@@ -64,7 +65,8 @@ def _average_pool(
 ) -> Tensor:
     x = layout.enter(x)
     options, asked = _windows(x, layout, kernel_size, stride, padding, ceil_mode)
-    totals = _UNFOLD(x, fill=0, **options).sum([2, 3])
+    del options["dilation"]
+    totals = _WINDOW_SUMS(x, **options)
     if divisor is not None and divisor <= 0:
         raise ValueError(f"divisor_override must be positive, but it is {divisor}")
     # What counts towards a mean is the input and, unless `exclusive`, the padding that was asked for.
@@ -73,8 +75,8 @@ def _average_pool(
     if divisor is not None or uncounted == (0, 0, 0, 0):
         return layout.leave(totals / (divisor or math.prod(options["window"])))
     size = [x.spec.shape[2 + axis] + counted[2 * axis] + counted[2 * axis + 1] for axis in (0, 1)]
-    counts = _UNFOLD(oarlock.ones([1, 1, *size], totals.dtype), fill=0, **{**options, "padding": uncounted})
-    return layout.leave(totals / counts.sum([2, 3]))
+    counts = _WINDOW_SUMS(oarlock.ones([1, 1, *size], totals.dtype), **{**options, "padding": uncounted})
+    return layout.leave(totals / counts)
 
 
 @named
@@ -133,46 +135,54 @@ def avg_pool2d(
     return _average_pool(x, kernel_size, stride, padding, exclusive, ceil_mode, divisor_override, layout)
 
 
-def _adaptive(
-    x: Tensor, output_size: Any, layout: Layout, *, averages: bool, return_mask: bool = False
-) -> list[Tensor]:
-    """One axis after the other, width first, so that the first of equal maxima wins."""
-    x = layout.enter(x)
+def _bin_counts(output_size: Any, layout: Layout) -> list[Any]:
+    """Across, and then down if there is a height. `None` keeps an axis."""
     listed = list(output_size) if isinstance(output_size, Sequence) else [output_size] * layout.rank
     layout.sizes("output_size", [1 if count is None else count for count in listed])
+    return listed[::-1]
+
+
+def _adaptive_maxima(x: Tensor, output_size: Any, layout: Layout, return_mask: bool) -> list[Tensor]:
+    """One axis after the other, width first, so that the first of equal maxima wins."""
+    x = layout.enter(x)
     height, width = x.spec.shape[2:]
     places = (
         [oarlock.arange(height * width).reshape([height, width]).expand(x.spec.shape)] if return_mask else []
     )
-    for axis, count in zip((3, 2), reversed(listed), strict=False):
+    for axis, count in zip((3, 2), _bin_counts(output_size, layout), strict=False):
         if count is None:
             continue
         lines, inside = _bins(x.moveaxis(axis, -1), count)
-        if averages and inside is None:
-            pooled = lines.mean(-1)
-        elif averages and inside is not None:
-            pooled = oarlock.where(inside, lines, 0).sum(-1) / inside.astype(x.dtype).sum(-1)
-        else:
-            best = (lines if inside is None else oarlock.where(inside, lines, -math.inf)).argmax(
-                -1, keepdim=True
-            )
-            pooled = lines.take_along_axis(best, -1).squeeze(-1)
-            places = [_bins(one.moveaxis(axis, -1), count)[0].take_along_axis(best, -1) for one in places]
-            places = [one.squeeze(-1).moveaxis(-1, axis) for one in places]
-        x = pooled.moveaxis(-1, axis)
+        best = (lines if inside is None else oarlock.where(inside, lines, -math.inf)).argmax(-1, keepdim=True)
+        places = [_bins(one.moveaxis(axis, -1), count)[0].take_along_axis(best, -1) for one in places]
+        places = [one.squeeze(-1).moveaxis(-1, axis) for one in places]
+        x = lines.take_along_axis(best, -1).squeeze(-1).moveaxis(-1, axis)
     return [layout.leave(x), *(layout.leave(one.astype("int32")) for one in places)]
 
 
 @in_float32(like="mean")
 def _adaptive_means(x: Tensor, output_size: Any, layout: Layout) -> Tensor:
-    return _adaptive(x, output_size, layout, averages=True)[0]
+    x = layout.enter(x)
+    given, counts = x.spec.shape[2:], [*_bin_counts(output_size, layout), None][1::-1]
+    size = as_shape([had if count is None else count for had, count in zip(given, counts, strict=True)])
+    totals, lengths = _BIN_SUMS(x, size=size), list(map(_bin_length, given, size))
+    if None in lengths:
+        return layout.leave(totals / _BIN_SUMS(oarlock.ones([1, 1, *given], x.dtype), size=size))
+    return layout.leave(totals / math.prod(lengths))
+
+
+def _bin_length(size: Any, count: Any) -> Any:
+    """`None` unless it is known that the bins share `size` evenly."""
+    if count == size:
+        return 1
+    return size // count if count == 1 or (isinstance(size, int) and not size % count) else None
 
 
 def _bins(x: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
     """The last axis as `[count, longest bin]` and, if the bins differ in length, what belongs to each."""
     *leading, size = x.spec.shape
-    if count == 1 or (isinstance(size, int) and not size % count):
-        return x.reshape([*leading, count, size // count]), None
+    if (length := _bin_length(size, count)) is not None:
+        return x.reshape([*leading, count, length]), None
     edges = oarlock.arange(count + 1).unsqueeze(1) * size
     starts, stops = edges[:-1] // count, (edges[1:] + (count - 1)) // count
     positions = starts + oarlock.arange(size // count + 2)
@@ -194,12 +204,12 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any, data_format: str = "NCHW") 
 @named
 def adaptive_max_pool1d(x: Tensor, output_size: int, return_mask: bool = False) -> Any:
     """The maxima of `output_size` bins that cover the length."""
-    results = _adaptive(x, output_size, Layout(1, False), averages=False, return_mask=return_mask)
+    results = _adaptive_maxima(x, output_size, Layout(1, False), return_mask)
     return tuple(results) if return_mask else results[0]
 
 
 @named
 def adaptive_max_pool2d(x: Tensor, output_size: Any, return_mask: bool = False) -> Any:
     """The maxima of a grid of bins that cover the image. A size of `None` keeps that axis."""
-    results = _adaptive(x, output_size, Layout(2, False), averages=False, return_mask=return_mask)
+    results = _adaptive_maxima(x, output_size, Layout(2, False), return_mask)
     return tuple(results) if return_mask else results[0]

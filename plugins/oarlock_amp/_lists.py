@@ -18,7 +18,7 @@ _WHITE = f"matmul linear {_ATTENTION} oarlock.conv2d_transpose {_CONVOLUTION}"
 _BLACK = (
     "exp expm1 log log1p pow power square sum mean cumsum cumprod softmax log_softmax layer_norm batch_norm "
     "embedding quant.linear quant.conv2d oarlock.recurrence oarlock.recurrence_history "
-    "oarlock.recurrence_grad"
+    "oarlock.recurrence_grad oarlock.window_sums oarlock.bin_sums"
 )
 
 # Paddle's names, where they differ or stand for several of oarlock's ops.
@@ -33,7 +33,7 @@ _PADDLE_NAMES = {
     "conv2d_transpose": "oarlock.conv2d_transpose",
     "rnn": "oarlock.recurrence oarlock.recurrence_history oarlock.recurrence_grad",
     "linear_v2": "linear",
-    "pool2d": "max_pool2d unfold",
+    "pool2d": "max_pool2d unfold oarlock.window_sums oarlock.bin_sums",
     "elementwise_add": "add",
     "elementwise_sub": "subtract",
     "elementwise_mul": "multiply",

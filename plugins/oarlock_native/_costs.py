@@ -65,7 +65,13 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
     "conv2d_input_grad": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     "oarlock.conv2d_transpose": lambda inputs, result: _convolution(inputs[0], inputs[1]),
     **dict.fromkeys(
-        ("oarlock.resize", "oarlock.resize_grad"),
+        (
+            "oarlock.resize",
+            "oarlock.resize_grad",
+            "oarlock.window_sums",
+            "oarlock.window_sums_grad",
+            "oarlock.bin_sums",
+        ),
         lambda inputs, result: 8 * (_count(inputs[0]) + _count(result)),
     ),
     "conv2d_weight_grad": lambda inputs, result: _convolution(inputs[1], result),

@@ -34,6 +34,7 @@ _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs 
     "oarlock.conv2d_transpose": 1,
     "max_pool2d": 1,
     "max_pool2d_grad": 3,
+    **dict.fromkeys(("oarlock.window_sums", "oarlock.window_sums_grad", "oarlock.bin_sums"), 1),
 }
 
 

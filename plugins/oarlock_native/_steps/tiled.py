@@ -91,7 +91,7 @@ class TiledProductStep(StepWithEpilogue):
         starts = [one.start + (one.length - 1) * one.step for one in shifts]
         stops = [one.start + length for one, length in zip(shifts, size, strict=True)]
         padded = Padded.spanning(lowering, self.node.inputs[0], starts, stops)
-        return padded, padded.windows(lowering, [Range(0, one, 1) for one in size], shifts, depthwise=False)
+        return padded, padded.windows(lowering, [Range(0, one, 1) for one in size], shifts)
 
 
 class KeptGradientStep(Step):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from oarlock_native._gemm.sparse import packing_run
 from oarlock_native._kernels.kept_gradient import PANEL_ROWS, kept_gradient, kept_gradient_by_picking
-from oarlock_native._kernels.panels import K_PER_UNIT
 from oarlock_native._kernels.sparse_gemm import pack_rows, pack_shared
 from oarlock_native._kernels.sparse_gemv import pad_rows
 from oarlock_native._kernels.windows import pack_windows
-from oarlock_native._lowering.formulas import Int, later_fields
+from oarlock_native._lowering.formulas import Int, later, later_fields
 from oarlock_native._runtime.memory import ceil_div
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from oarlock_native._gemm.tiling import Tiling
     from oarlock_native._lowering.steps import Lowering
 
-_FEW_ROWS = 64  # up to here, adding up the lanes of each dot product costs more than picking does
+_FEW_VECTORS = 4  # of rows. Up to here, adding up the lanes of each dot product costs more than picking
 
 
 class _Blocking(NamedTuple):
@@ -72,7 +72,7 @@ def kept_gradient_launches(
     launches: list[Launch] = []
     is_few: Int = 0
     if layout.m == 4 and target.has("avx") and not offsets:
-        is_few = M <= _FEW_ROWS
+        is_few = _FEW_VECTORS * target.lanes >= M
         rows = lowering.temporary(4 * is_few * M * padded_K)
         launches += [
             pad_rows(target).launch(is_few, source=a, a=rows, M=M, K=K, padded_K=padded_K),
@@ -84,7 +84,11 @@ def kept_gradient_launches(
     is_many = 1 - is_few
     tasks = lowering.tasks(is_many * work, is_many * chunks * strips)
     blocking = later_fields(_Blocking, _blocking, target.lanes, tasks, M, chunks, strips)
-    sizes, parts = {"M": M, "width": blocking.width}, ceil_div(padded_N, K_PER_UNIT)
+    sizes, g_run = (
+        {"M": M, "width": blocking.width},
+        later(packing_run, lowering.threads, blocking.panels, padded_N),
+    )
+    parts = ceil_div(padded_N, g_run)
     if offsets:
         run, tables = (
             math.gcd(offsets.run, layout.depth),
@@ -96,7 +100,7 @@ def kept_gradient_launches(
             1, source=a, K=K, padded_K=padded_K, run=(run := layout.depth), **sizes
         )
     panels = lowering.temporary(4 * blocking.panels * blocking.width * padded_N)
-    pack_g = pack_rows(target).launch(1, source=g, K=N, padded_K=padded_N, run=K_PER_UNIT, **sizes)
+    pack_g = pack_rows(target).launch(1, source=g, K=N, padded_K=padded_N, run=g_run, **sizes)
     return [
         *launches,
         pack_shared(target).launch(
@@ -109,6 +113,8 @@ def kept_gradient_launches(
         ),
         kept_gradient(target, layout, blocking.vectors).launch(
             blocking.tasks,
+            a=a,
+            a_pitch=0 if offsets else K,
             g=panels,
             pack_a=pack_a,
             run=run,

@@ -13,7 +13,7 @@ from oarlock_native._gemm.operands import PackedB, Weight
 from oarlock_native._kernels.panels import K_PER_UNIT
 from oarlock_native._kernels.sparse_gemm import pack_shared, panel_width
 from oarlock_native._lowering.commands import Inside
-from oarlock_native._lowering.formulas import Int, later_fields
+from oarlock_native._lowering.formulas import Int, later, later_fields
 from oarlock_native._runtime.memory import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -121,6 +121,12 @@ def _panels(config: GemmConfig, threads: int, tasks: int, M: int, strips: int) -
     )
 
 
+def packing_run(threads: int, panels: int, K: int) -> int:
+    """How much of K is packed at a time. Long runs read faster, if there are enough for all threads."""
+    parts = math.lcm(threads, panels) // panels if 0 < panels < _PANELS_FOR_A_THREAD * threads else 1
+    return round_up(ceil_div(max(K, 1), parts), K_PER_UNIT)
+
+
 def _gemm(
     lowering: Lowering, gemm: Gemm, layout: SparseLayout, common: dict[str, Any], top: Int, M: Int
 ) -> list[Launch]:
@@ -142,8 +148,9 @@ def _gemm(
         parts = K // offsets.run
     else:
         source = Inside(gemm.a, types.a.itemsize * top * K)
-        pack_a = sparse.pack_a(target).launch(1, source=source, run=K_PER_UNIT, **sizes)
-        parts = ceil_div(padded_K, K_PER_UNIT)
+        run = later(packing_run, lowering.threads, panels.in_memory, padded_K)
+        pack_a = sparse.pack_a(target).launch(1, source=source, run=run, **sizes)
+        parts = ceil_div(padded_K, run)
     a = lowering.temporary(types.a.itemsize * panels.in_memory * panels.width * padded_K)
     packing = sizes | {"a": a, "pack_a": pack_a, "parts": parts}
     c = Inside(gemm.c, types.c.itemsize * top * N)
@@ -156,6 +163,7 @@ def _gemm(
             task_strips=panels.task_strips,
             private_panels=panels.are_private,
             store=store,
+            c=c,
             **common | packing,
         ),
     ]

@@ -33,18 +33,27 @@ def kept_gradient(f: KernelBuilder, layout: SparseLayout, vectors: int) -> None:
     f.decline_if(M < 1)
     with f.loop(*f.task_range((chunks + task_chunks - 1) // task_chunks * blocks)) as unit:
         first_chunk, first_strip = unit // blocks * task_chunks, unit % blocks * task_strips
+        end_chunk, a_pitch = (first_chunk + task_chunks).min(chunks), f.size("a_pitch")
         with (
             f.loop(0, M, width) as top,
-            f.loop(first_chunk, (first_chunk + task_chunks).min(chunks)) as chunk,
+            f.loop(first_chunk, end_chunk) as chunk,
         ):
             k0 = chunk * depth
             with f.loop(k0 // run, ((k0 + depth).min(f.size("K")) + run - 1) // run) as part:
                 f.delegate("pack_a", top, part, (f.scratch + -k0 * width).address())
+            # While this chunk is multiplied, each output asks for one row of the next.
+            is_last = chunk + 1 >= end_chunk
+            coming_top = is_last.select((top + width).min(M - 1), top)
+            coming = f.buffer("a") + (coming_top * a_pitch + is_last.select(first_chunk, chunk + 1) * depth)
+            last_coming_row = (M - coming_top).min(width) - 1
             with f.loop(first_strip, (first_strip + task_strips).min(strips)) as strip:
                 words, values = tiles.chunk(strip * chunks + chunk)
                 tiles.prefetch((strip + 1).min(strips - 1) * chunks + chunk, f.number(0), lanes)
                 g = f.buffer("g") + (top * strips + strip * width) * lanes
                 with f.loop(0, lanes) as lane:
+                    row = ((strip - first_strip) * lanes + lane).min(last_coming_row)
+                    for k in (*range(0, depth, 16), depth - 1):
+                        (coming + (row * a_pitch + k)).prefetch(2)
                     sums = _one_output(f, layout, (words + lane).load(), g + lane * width, vectors)
                     for n, total in enumerate(sums):
                         (by_output + (lane * pitch + n * lanes)).store(total)

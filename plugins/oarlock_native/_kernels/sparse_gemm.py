@@ -70,12 +70,12 @@ def sparse_gemm(f: KernelBuilder, layout: SparseLayout, vectors: int, is_split: 
         with f.when(is_private & is_new), f.loop(0, f.size("parts")) as part:
             f.delegate("pack_a", top, part, panel.address())
         own = (strips - first_strip).min(task_strips)
-        _multiply(f, BTiles(f, layout, is_split), vectors, panel, first_strip, own)
+        _multiply(f, BTiles(f, layout, is_split), vectors, panel, top, first_strip, own)
         f.delegate("store", top, first_strip * f.lanes, ((first_strip + own) * f.lanes).min(N))
 
 
 def _multiply(
-    f: KernelBuilder, b: BTiles, vectors: int, panel: Pointer, first_strip: Expr, strips: Expr
+    f: KernelBuilder, b: BTiles, vectors: int, panel: Pointer, top: Expr, first_strip: Expr, strips: Expr
 ) -> None:
     """One panel by some strips, which leaves their part of C transposed in the scratch memory."""
     layout, bias, chunks = b.layout, f.buffer("bias"), f.size("chunks")
@@ -89,11 +89,13 @@ def _multiply(
         for n in range(vectors):
             (f.scratch + (own_column * width + n * lanes)).store(offset)
 
+    turn = f.variable(f.number(0))
     with f.loop(0, chunks, block_chunks) as k0, f.loop(0, strips) as strip:
         first_chunk = (first_strip + strip) * chunks
         # Strips are far apart, so ask for what comes next; each tile asks for its part of that.
         onward = (strip + 1 < strips).select(chunks, -strip * chunks + block_chunks)
         with f.loop(0, lanes, tile_columns) as lane:
+            _prefetch_c(f, turn, top, width, first_strip * lanes, strips * lanes)
             homes = [
                 [
                     f.scratch + ((strip * lanes + lane) * width + (column * width + n * lanes))
@@ -109,6 +111,17 @@ def _multiply(
             for sums, line in zip(tile, homes, strict=True):
                 for total, home in zip(sums, line, strict=True):
                     home.store(total.get())
+
+
+def _prefetch_c(f: KernelBuilder, turn: Variable, top: Expr, width: int, left: Expr, columns: Expr) -> None:
+    """A few lines in each turn. Storing C has no arithmetic to hide its misses behind."""
+    (M, N), now = f.sizes("M N"), turn.get()
+    with f.when((column := now // width * 64) < columns):
+        for part in range(0, 64, 16):
+            (
+                f.buffer("c") + ((top + now % width).min(M - 1) * N + left + (column + part).min(columns - 1))
+            ).prefetch(2)
+    turn.set(now + 1)
 
 
 def _add_chunk(

@@ -44,11 +44,19 @@ def attention_in_strips(f: KernelBuilder, form: AttentionForm, drops: bool) -> N
         work.move("result", item, head, top, rows)
 
 
+def gradient_zeros(form: AttentionForm) -> list[str]:
+    """The arguments with what each `where` of a gradient that was spelled out puts in."""
+    of_masks = [f"zero{number}" for number, kind in enumerate(form.masks) if kind != "add"]
+    return of_masks + ["zero_for_nan"] * form.replaces_nan
+
+
 @kernel
 def attention_gradients(f: KernelBuilder, form: AttentionForm, drops: bool) -> None:
     """A unit is a group, since all of its strips add to the gradients of its keys and values."""
     groups, members, queries, keys, depth, value_depth = _sizes(f)
     f.decline_if((queries < 1) | (members < 1))
+    for name in gradient_zeros(form):
+        f.decline_if(f.buffer(name).load().compare("!=", 0))
     work, strips = _Work(f, form, drops), (queries + (STRIP - 1)) // STRIP
     with f.loop(*f.task_range(f.size("items") * groups)) as unit:
         item, group = unit // groups, unit % groups

@@ -1,10 +1,21 @@
 """Attention's gradient, dropout and 16-bit operands, against the formula differentiated op by op."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import oarlock
-from helpers import assert_close, computing, kernels, leaf, normal, prepare, without_plugin
+from helpers import (
+    assert_as_on_numpy,
+    assert_close,
+    computing,
+    kernels,
+    leaf,
+    normal,
+    prepare,
+    without_plugin,
+)
 from oarlock import nn, static
 from oarlock.extension.ops import find_op
 from oarlock.nn import functional as F
@@ -174,3 +185,77 @@ def test_hooks_see_and_change_the_gradients_around_it():
     plan, feed = prepare(lambda *given: function(*given, F.scaled_dot_product_attention), *arrays)
     assert FUSED[1] in kernels(plan)
     assert_close(plan(feed)[0], function(*map(oarlock.to_tensor, arrays), spelled_out)[0])
+
+
+SPELLINGS = {
+    "plain": lambda q, k, mask: F.softmax(q @ k),
+    "both scaled": lambda q, k, mask: F.softmax(mask + (q * 0.5) @ (k / 3)),
+    "a factor first": lambda q, k, mask: F.softmax(
+        0.3 * (0.5 * q).matmul(k.transpose([0, 1, 3, 2]), False, True)
+    ),
+    "filled and kept": lambda q, k, mask: F.softmax(
+        oarlock.where(mask < 1, oarlock.where(mask > 0, -2.0, q @ k / 3), -3.0)
+    ),
+    "without NaN": lambda q, k, mask: oarlock.where((w := F.softmax(q @ k + mask)) != w, 0.0, w),
+}
+
+
+def check_spelled(weigh, mask, trained="qkv", also=lambda weights, mask: []):
+    def function(q, k, v, grad, mask):
+        named = {"q": q, "k": k, "v": v, "m": mask}
+        for name in trained:
+            named[name].stop_gradient = False
+        weights = weigh(q.transpose([0, 2, 1, 3]), k.transpose([0, 2, 3, 1]), mask)
+        result = (weights @ v.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3])
+        return [
+            result,
+            *oarlock.grad(result, [named[name] for name in trained], [grad]),
+            *also(weights, mask),
+        ]
+
+    plan = assert_as_on_numpy(function, *operands(2, 35, 40), mask)
+    return [kernel for kernel in kernels(plan) if "attention" in kernel or "transp" in kernel]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_gradient_that_is_spelled_out_is_found(spelling):
+    assert check_spelled(SPELLINGS[spelling], normal(2, 1, 35, 40)) == FUSED
+
+
+@pytest.mark.parametrize("trained", ["q", "kv"])
+def test_only_some_of_its_operands_are_trained(trained):
+    assert check_spelled(SPELLINGS["both scaled"], normal(40), trained) == FUSED
+
+
+def test_a_spelled_out_row_that_sees_nothing():
+    mask = normal(2, 1, 35, 40)
+    mask[1, 0, 3] = -np.inf
+    assert check_spelled(SPELLINGS["without NaN"], mask) == FUSED
+
+
+def test_it_is_left_alone_where_more_is_needed_of_the_scores():
+    weigh, mask = SPELLINGS["both scaled"], normal(2, 3, 35, 40)
+    assert FUSED[1] not in check_spelled(weigh, mask, "qkvm")
+    assert FUSED[1] not in check_spelled(weigh, mask, also=lambda weights, mask: [weights])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert-dynamo",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("bert-script", "gpt2-dynamo", "gpt2-script")),
+    ],
+)
+def test_an_imported_model_trains_on_the_fused_kernels(name):
+    model = oarlock.onnx.load(Path(__file__).parents[2] / "data" / "onnx" / f"{name}.onnx").train()
+    trained = [one for one in model.parameters() if not one.stop_gradient]
+
+    def gradients(ids, mask):
+        results = model(ids, mask)
+        first = results if isinstance(results, oarlock.Tensor) else results[0]
+        found = oarlock.grad((first * first.detach().sin()).sum(), trained, allow_unused=True)
+        return [oarlock.concat([one.flatten() for one in found if one is not None])]
+
+    ids = np.arange(18).reshape(2, 9)
+    found = kernels(assert_as_on_numpy(gradients, ids, (ids < 15).astype("int64"), tolerance=1e-4))
+    assert (found.count(FUSED[0]), found.count(FUSED[1]), found.count("native stacked product")) == (2, 2, 0)

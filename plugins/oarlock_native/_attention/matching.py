@@ -1,4 +1,4 @@
-"""Finding attention among a segment's nodes, however a model spells it, and making it one node.
+"""Making one node of attention, and one of its gradient.
 
 That node reads Q, K and V from before the transposes that split their heads, and reads keys and values that
 several heads share from before they are repeated.
@@ -6,13 +6,14 @@ several heads share from before they are repeated.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from oarlock.extension.ops import Spec, find_op
+from oarlock_native._attention.gradients import Backward, backward_of, mirrored
+from oarlock_native._attention.graph import Destination, Graph, is_scalar
 from oarlock_native._codegen import targets
 from oarlock_native._kernels.attention import MOST_MASKS
 from oarlock_native._kernels.narrow import NARROW, can_convert
@@ -75,7 +76,7 @@ def _fits(q: Shape, k: Shape, v: Shape, masks: Sequence[Shape], result: Shape) -
 def with_fused_attention(nodes: Sequence[Node], segment: Segment) -> Sequence[Node]:
     if not any(node.op.name in (*_OPERANDS, "exp") for node in nodes):
         return nodes
-    graph = _Graph(nodes, segment)
+    graph = Graph(nodes, segment)
     replaced: dict[Node, list[Node]] = {}
     for node in nodes:
         if node.op.name in (*_OPERANDS, "matmul"):
@@ -83,56 +84,17 @@ def with_fused_attention(nodes: Sequence[Node], segment: Segment) -> Sequence[No
     return [one for node in nodes for one in replaced.get(node, [node])]
 
 
-class _Graph:
-    def __init__(self, nodes: Sequence[Node], segment: Segment) -> None:
-        # A variable may have changed by the time that the fused node reads it.
-        steady = [node for node in nodes if segment.mutable.isdisjoint(node.inputs)]
-        self._makers = {value: node for node in steady for value in node.outputs}
-        self.readers: dict[Value, list[Node | None]] = defaultdict(
-            list, {one: [None] for one in segment.outputs}
-        )
-        for node in nodes:
-            for value in node.inputs:
-                self.readers[value].append(node)
-
-    def forget(self, absorbed: Sequence[Node]) -> None:
-        """Their inputs are no longer computed, so a later match must not reach back to those."""
-        for node in absorbed:
-            self._makers.pop(node.outputs[0], None)
-
-    def maker(self, value: Value, *names: str) -> Node | None:
-        node = self._makers.get(value)
-        if node and node.op.name == "reshape" and node.inputs[0].spec.shape == value.spec.shape:
-            return self.maker(node.inputs[0], *names)
-        return node if node and node.op.name in names else None
-
-    def inputs(self, value: Value | None, name: str) -> tuple[Any, ...]:
-        """Those of the node that makes `value` if it is such an op, and `None` for any more."""
-        node = value and self.maker(value, name)
-        return (*(node.inputs if node else ()), None, None, None)
-
-    def reduced(self, value: Value | None, name: str) -> Any:
-        """What `value` is that reduction of, along its last axis."""
-        node = value and self.maker(value, name)
-        if (
-            node
-            and node.attributes["keepdim"]
-            and node.attributes["axes"] == (len(node.inputs[0].spec.shape) - 1,)
-        ):
-            return node.inputs[0]
-        return None
-
-
 class _Match:
     """From the product with V, or an `attention` op, backwards."""
 
-    def __init__(self, graph: _Graph, last: Node) -> None:
+    def __init__(self, graph: Graph, last: Node) -> None:
         self._graph, self._last = graph, last
         self._added: list[Node] = []
         self._factors: list[tuple[Value, bool]] = []
         self._masks: list[tuple[str, Value, tuple[Value, ...]]] = []
         self._inner: list[Value] = []  # the scores and weights, which would no longer exist
         self._for_nan: tuple[Value, ...] = ()  # what replaces a NaN among the weights
+        self._backward: dict[Node, list[Node]] = {}  # the replacements for a gradient that is spelled out
 
     def replacements(self) -> dict[Node, list[Node]]:
         last, words = self._last, list["Value"]()
@@ -147,15 +109,27 @@ class _Match:
             operands = found
         is_forward = len(operands) == 3  # a gradient is that of the operands as they are given
         sources = [self._source(*one, unscales=is_forward and n < 2) for n, one in enumerate(operands)]
-        keys, values = (self._ungrouped(*one) for one in sources[1:3])
+        keys, values = (self._graph.ungrouped(*one) for one in sources[1:3])
         if is_forward and keys and values and keys[0].spec.shape[:-2] == values[0].spec.shape[:-2]:
             sources[1:] = keys, values
+        return self._backward | self._fused(
+            last, sources, words, [self._destination(one, plain) for one in last.outputs]
+        )
+
+    def _fused(
+        self,
+        replaced: Node,
+        sources: Sequence[tuple[Value, Order]],
+        words: Sequence[Value],
+        destinations: Sequence[Destination],
+        zeros: Sequence[Value] = (),
+    ) -> dict[Node, list[Node]]:
+        last = self._last
         inputs = [*(value for value, _ in sources), *words, *(factor for factor, _ in self._factors)]
         for _, mask, fill in self._masks:
             inputs += (self._as_floats(mask), *fill)
-        results, orders, passed = zip(*(self._destination(one, plain) for one in last.outputs), strict=True)
+        results, orders, passed = zip(*destinations, strict=True)
         absorbed = [node for own in passed for node in own]
-        self._graph.forget(absorbed)
         attributes = {
             "orders": (*(order for _, order in sources), *orders),
             "dtypes": tuple(one.spec.dtype for one in results),
@@ -167,13 +141,15 @@ class _Match:
             "replaces_nan": bool(self._for_nan),
         }
         fused = attrs.evolve(
-            last,
-            op=FUSED_ATTENTION if is_forward else FUSED_ATTENTION_GRAD,
-            inputs=(*inputs, *self._for_nan),
+            replaced,
+            op=FUSED_ATTENTION if len(sources) == 3 else FUSED_ATTENTION_GRAD,
+            inputs=(*inputs, *self._for_nan, *zeros),
             outputs=results,
             attributes=attributes,
         )
-        return {last: [*self._added, fused], **{node: [] for node in absorbed}}
+        self._graph.fuse(fused, absorbed)
+        added, self._added = self._added, []
+        return {**{node: [] for node in absorbed}, replaced: [*added, fused]}
 
     def _spelled_out(self, plain: Order) -> list[tuple[Value, Order]] | None:
         last, swapped = self._last, (*plain[:-2], *plain[:-3:-1])
@@ -193,14 +169,46 @@ class _Match:
         masks = [mask.spec.shape for _, mask, _ in self._masks]
         inner = {*self._inner, *product.outputs}
         readers = {node for value in inner for node in self._graph.readers[value]} - {last}
-        is_private = all(node and node.outputs and node.outputs[0] in inner for node in readers)
-        return operands if is_private and _fits(q, k, v, masks, last.outputs[0].spec.shape) else None
+        others = {node for node in readers if not (node and node.outputs and node.outputs[0] in inner)}
+        if not _fits(q, k, v, masks, last.outputs[0].spec.shape):
+            return None
+        backward = backward_of(self._graph, product, scores, last, inner) if others else None
+        if backward and others <= set(backward.nodes):
+            self._backward = self._fused_gradient(backward, operands, plain)
+        return operands if self._backward or not others else None
+
+    def _fused_gradient(
+        self, backward: Backward, operands: Sequence[tuple[Value, Order]], plain: Order
+    ) -> dict[Node, list[Node]]:
+        """Nothing, unless each operand and its gradient have a form with the features last."""
+        factors, sources, destinations = self._factors.copy(), [], []
+        for (value, order), product, unscales in zip(
+            operands, backward.products, (True, True, False), strict=True
+        ):
+            if product is None:
+                source = self._source(value, order, unscales=unscales)
+                unused = attrs.evolve(source[0], name=f"{value.name}'", kind="result")
+                found = source, Destination(unused, source[1], [])
+            elif (
+                both := mirrored(self._graph, value, order, product, self._factors if unscales else None)
+            ) is None:
+                self._factors, self._added = factors, []
+                return {}
+            else:
+                found = both
+            sources.append(found[0])
+            destinations.append(found[1])
+        sources.append(self._source(backward.grad, plain, unscales=False))
+        first = min(backward.nodes, key=self._graph.places.__getitem__)
+        replacements = self._fused(first, sources, (), destinations, backward.zeros)
+        self._factors = factors
+        return replacements
 
     def _scores(self, weights: Value) -> Value | None:
         """What `weights` are the softmax of, as its decomposition has it."""
         graph = self._graph
         is_nan, zero, plain, *_ = graph.inputs(weights, "where")
-        if is_nan and graph.inputs(is_nan, "not_equal")[:2] == (plain, plain) and _is_scalar(zero):
+        if is_nan and graph.inputs(is_nan, "not_equal")[:2] == (plain, plain) and is_scalar(zero):
             self._inner += (weights, is_nan)
             self._for_nan, weights = (zero,), plain
         powers, total, *_ = graph.inputs(weights, "divide")
@@ -222,7 +230,7 @@ class _Match:
             *condition, first, second = node.inputs
             is_first = self._comes_from_product(first)
             scores, other = (first, second) if is_first else (second, first)
-            if not self._comes_from_product(scores) or (condition and not _is_scalar(other)):
+            if not self._comes_from_product(scores) or (condition and not is_scalar(other)):
                 return node.outputs[0]
             mask = condition[0] if condition else other
             while (spread := graph.maker(mask, "broadcast_to")) and spread.inputs[0].spec.shape[
@@ -243,14 +251,10 @@ class _Match:
         )
 
     def _unscaled(self, value: Value, passed: list[Value]) -> Value:
-        while node := self._graph.maker(value, "multiply", "divide"):
-            divides = node.op.name == "divide"
-            source, factor = node.inputs[:: 1 if divides or _is_scalar(node.inputs[1]) else -1]
-            if not _is_scalar(factor) or source.spec != value.spec:
-                break
-            self._factors.append((factor, divides))
-            passed += (*node.outputs, source)
-            value = source
+        while scaling := self._graph.scaling(value):
+            self._factors.append((scaling.factor, scaling.divides))
+            passed += (*scaling.node.outputs, scaling.source)
+            value = scaling.source
         return value
 
     def _source(self, value: Value, order: Order, *, unscales: bool) -> tuple[Value, Order]:
@@ -260,7 +264,7 @@ class _Match:
             value = self._unwidened(self._unscaled(value, []) if unscales else value)
             if order[-1] == len(order) - 1:
                 best = value, order, len(self._factors)
-            if (earlier := self._transposed(value)) is None:
+            if (earlier := self._graph.transposed(value)) is None:
                 break
             value, order = earlier[0], tuple(earlier[1][axis] for axis in order)
         if best is not None:
@@ -274,42 +278,17 @@ class _Match:
         narrow = self._graph.inputs(value, "cast")[0] if self._last.op.name in _OPERANDS else None
         return narrow if narrow and value.spec.dtype == "float32" and _is_readable(narrow) else value
 
-    def _transposed(self, value: Value) -> tuple[Value, Order] | None:
-        graph, shape = self._graph, value.spec.shape
-        if node := graph.maker(value, "transpose"):
-            return node.inputs[0], node.attributes["order"]
-        # One of torch's exporters merges the leading axes first.
-        if (stack := graph.inputs(value, "reshape")[0]) and (node := graph.maker(stack, "transpose")):
-            whole = graph.inputs(node.inputs[0], "reshape")[0]
-            is_swap = node.attributes["order"] == (0, 2, 1) and stack.spec.shape[1:] == shape[2:]
-            if is_swap and whole and whole.spec.shape == (*shape[:2], *shape[:1:-1]):
-                return whole, (0, 1, 3, 2)
-        return None
-
-    def _ungrouped(self, value: Value, order: Order) -> tuple[Value, Order] | None:
-        """Shared heads are repeated by a reshape to `[items, groups, 1, ...]`, a broadcast and a reshape."""
-        graph, shape = self._graph, value.spec.shape
-        repeated = graph.inputs(value, "reshape")[0]
-        single = graph.inputs(repeated, "broadcast_to")[0]
-        groups = graph.inputs(single, "reshape")[0]
-        if order != (0, 1, 2, 3) or not groups or len(own := groups.spec.shape) != 4:
-            return None
-        if single.spec.shape != (*own[:2], 1, *own[2:]) or len(wide := repeated.spec.shape) != 5:
-            return None
-        is_repeat = wide == (*own[:2], wide[2], *own[2:]) and shape == (own[0], own[1] * wide[2], *own[2:])
-        return (groups, order) if is_repeat else None
-
-    def _destination(self, result: Value, plain: Order) -> tuple[Value, Order, list[Node]]:
+    def _destination(self, result: Value, plain: Order) -> Destination:
         """Past a cast to 16 bits and the transpose that joins the heads, if nothing else reads the result."""
         value, passed = result, []
-        best: tuple[Value, Order, list[Node]] = result, plain, []
-        while len(readers := self._graph.readers[value]) == 1 and (node := readers[0]):
+        best = Destination(result, plain, [])
+        while node := self._graph.only_reader(value):
             passed.append(node)
             if node.op.name == "transpose" and (order := node.attributes["order"])[-1] == plain[-1]:
-                return node.outputs[0], tuple(map(order.index, plain)), passed
+                return Destination(node.outputs[0], tuple(map(order.index, plain)), passed)
             is_cast = node.op.name == "cast" and self._last.op.name in _OPERANDS
             if is_cast and value.spec.dtype == "float32" and _is_readable(node.outputs[0]):
-                best = node.outputs[0], plain, passed.copy()
+                best = Destination(node.outputs[0], plain, passed.copy())
             elif node.op.name != "reshape" or node.outputs[0].spec != value.spec:
                 break
             value = node.outputs[0]
@@ -324,7 +303,3 @@ class _Match:
         model = attrs.evolve(self._last, op=find_op(name), attributes=attributes)
         self._added.append(attrs.evolve(model, inputs=(source,), outputs=(result,)))
         return result
-
-
-def _is_scalar(value: Value) -> bool:
-    return value.spec.dtype == "float32" and all(size == 1 for size in value.spec.shape)

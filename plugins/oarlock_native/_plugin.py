@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock import hookimpl
 from oarlock_native._codegen.executable import warn_once, why_forbidden
+from oarlock_native._dropout_pass import with_gradients_gated_by_dropped_values
 from oarlock_native._folding import with_moves_at_their_readers
 from oarlock_native._missing import MissingCompiler
 from oarlock_native._window_pass import with_windows_as_convolutions
@@ -44,6 +45,7 @@ def oarlock_program_pass(program: Program, backend: Backend) -> Program | None:
     if backend.name != "numpy":
         return None
     result = with_windows_as_convolutions(program)
+    result = with_gradients_gated_by_dropped_values(result or program) or result
     return with_moves_at_their_readers(result or program) or result
 
 

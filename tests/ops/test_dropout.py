@@ -146,3 +146,21 @@ def test_it_fuses_and_no_mask_is_stored():
     hashing = [s.kernel for s in plan.steps() if any(n.op.name == "oarlock.hash_words" for n in s.nodes)]
     assert hashing == ["native dense product"] * 2
     assert "numpy" not in kernels(plan)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_after_a_relu_the_dropped_values_are_the_mask(dtype):
+    def function(x, grad):
+        x.stop_gradient = False
+        dropped = F.dropout(F.relu(x.astype("float32")), 0.4)
+        return [dropped.astype(dtype), *oarlock.grad(dropped, [x], [grad])]
+
+    x = np.resize(np.array([1, -1, 0, 6e-8, 6e4, np.nan, np.inf], dtype), (9, 40))
+    grad = np.resize(np.float32([2, -3, np.inf, np.nan, 5]), (9, 40))
+    plan, feed = prepare(function, x, grad)
+    assert sum(node.op.name == "oarlock.hash_words" for step in plan.steps() for node in step.nodes) == 1
+    oarlock.seed(0)
+    planned = plan(feed)
+    oarlock.seed(0)
+    for actual, expected in zip(planned, function(*map(oarlock.to_tensor, (x, grad))), strict=True):
+        np.testing.assert_array_equal(actual, expected.numpy())

@@ -54,7 +54,7 @@ class LoadedStorage(Storage):
         return self._restore()
 
 
-class _OffloadedStorage(Storage):
+class OffloadedStorage(Storage):
     """What another kind of cell is while it has no array. Reading or setting that gives it its kind back."""
 
     _restore: Callable[[], Array]
@@ -63,7 +63,7 @@ class _OffloadedStorage(Storage):
     @property
     def array(self) -> Array:
         with lock:
-            if type(self) is _OffloadedStorage:  # or else another thread has been first
+            if type(self) is OffloadedStorage:  # or else another thread has been first
                 self.array = self._restore()
         return self.array
 
@@ -84,5 +84,5 @@ def offload_variable(storage: Storage, restore: Callable[[], Array]) -> Array | 
     else:
         vars(storage).setdefault("_kind", type(storage))
         vars(storage).update(array=None, _restore=restore)
-        storage.__class__ = _OffloadedStorage
+        storage.__class__ = OffloadedStorage
     return array

@@ -1,6 +1,6 @@
 """Whether a pruned weight runs on the sparse kernels or the dense one.
 
-The weight alone decides, so it is held in one form, and a run never waits for the choice.
+The weight alone decides how it is held, so it has one form, and a run never waits for the choice.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 _SHORTEST_SIDE = 64
+_ROWS_WORTH_PACKING = 56
 
 
 def sparse_layout(pattern: NMPattern | None) -> SparseLayout | None:
@@ -28,6 +29,11 @@ def sparse_layout(pattern: NMPattern | None) -> SparseLayout | None:
 
 def is_too_narrow(config: GemmConfig, outputs: int) -> bool:
     return outputs < config.sparse.fewest_outputs and not os.environ.get("OARLOCK_ALWAYS_SPARSE")
+
+
+def rows_worth_packing() -> int:
+    """With fewer, packing a weight's non-zeros for one product costs more than its zeros save."""
+    return 0 if os.environ.get("OARLOCK_ALWAYS_SPARSE") else _ROWS_WORTH_PACKING
 
 
 def pays_in_training(K: int, N: int) -> bool:

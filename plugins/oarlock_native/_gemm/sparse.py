@@ -87,6 +87,7 @@ def _tiles(lowering: Lowering, gemm: Gemm, layout: SparseLayout, chunks: int) ->
             return weights.from_operands(lowering, b, layout, size, pack), []
     else:
         launch, sources = sparse.pack_b(target, layout, gemm.transpose_b).launch, {"source": b}
+        tasks = tasks if isinstance(b, Weight) else (gemm.M > 0) * tasks
         pack = functools.partial(launch, tasks, K=gemm.K, N=N, chunks=chunks)
         if isinstance(b, Weight):
             return weights.from_dense(lowering, b, (layout, gemm.transpose_b), size, pack), []

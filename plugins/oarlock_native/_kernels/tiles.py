@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from oarlock_native._kernels.sparse_layout import SparseLayout
 
 
+_AHEAD = 64  # elements along a dense line. A chunk has more lines than the processor follows
+
+
 class BTiles:
     """The argument `<name>_tiles` and, if it is split, `<name>_words`."""
 
@@ -86,8 +89,10 @@ def expand_tiles(f: KernelBuilder, layout: SparseLayout) -> None:
     tiles, (K, N, chunks), lanes = BTiles(f, layout), f.sizes("K N chunks"), f.lanes
     with f.loop(*f.task_range(chunks)) as chunk, f.loop(0, N, lanes) as column:
         _store_lines(f, f.scratch, lanes, _dense_lines(f, tiles, column // lanes * chunks + chunk))
+        tiles.prefetch((column + 2 * lanes).min(N - 1) // lanes * chunks + chunk, f.number(0), lanes)
         corner = f.buffer("dense") + (chunk * layout.depth * N + column)
         with f.loop(0, (K - chunk * layout.depth).min(layout.depth)) as k:
+            (corner + (k * N + _AHEAD)).prefetch(2)
             (corner + k * N).store((f.scratch + k * lanes).load(lanes), N - column)
 
 
@@ -97,8 +102,10 @@ def gather_tiles(f: KernelBuilder, layout: SparseLayout) -> None:
     tiles, (K, N, pitch, chunks), lanes = BTiles(f, layout), f.sizes("K N pitch chunks"), f.lanes
     with f.loop(*f.task_range(chunks)) as chunk, f.loop(0, N, lanes) as column:
         mask = first_lanes(N - column, lanes)
+        tiles.prefetch((column + 2 * lanes).min(N - 1) // lanes * chunks + chunk, f.number(0), lanes)
         with f.loop(0, layout.depth) as k:
             line = f.buffer("dense") + ((chunk * layout.depth + k).min(K - 1) * pitch + column)
+            (line + _AHEAD).prefetch(2)
             (f.scratch + k * lanes).store(line.load_where(mask))
         _store_kept(f, tiles, column // lanes * chunks + chunk, f.scratch, lanes)
 

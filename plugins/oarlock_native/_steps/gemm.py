@@ -6,8 +6,10 @@ import abc
 import math
 from typing import TYPE_CHECKING
 
+import attrs
+
 from oarlock.extension.sparsity import packed_operands, weight_use
-from oarlock_native._gemm.choice import is_too_narrow, pays_in_training, sparse_layout
+from oarlock_native._gemm.choice import is_too_narrow, pays_in_training, rows_worth_packing, sparse_layout
 from oarlock_native._gemm.dense import dense_launch
 from oarlock_native._gemm.operands import Gemm, PackedB, config_for
 from oarlock_native._gemm.sparse import sparse_launches
@@ -79,8 +81,12 @@ class GemmStep(StepWithEpilogue):
 
     def multiply(self, lowering: Lowering, gemm: Gemm) -> list[Launch]:
         layout, is_sparse = self._layout(lowering.state)
-        return (
-            sparse_launches(lowering, gemm, layout)
-            if layout and is_sparse
-            else [dense_launch(lowering, gemm)]
-        )
+        if not (layout and is_sparse):
+            return [dense_launch(lowering, gemm)]
+        if self.packed or self.has_constant_weight():
+            return sparse_launches(lowering, gemm, layout)
+        sparse_rows = (rows_worth_packing() <= gemm.M) * gemm.M
+        return [
+            *sparse_launches(lowering, attrs.evolve(gemm, M=sparse_rows), layout),
+            dense_launch(lowering, attrs.evolve(gemm, M=gemm.M - sparse_rows)),
+        ]

@@ -381,3 +381,14 @@ def test_narrow_layers_stay_dense(monkeypatch):
     monkeypatch.delenv("OARLOCK_ALWAYS_SPARSE")
     training = Training(lambda: nn.Sequential(nn.Linear(70, 45), nn.Linear(45, 128), nn.Linear(128, 10)))
     assert not [kernel for kernel in training.kernels() if "sparse" in kernel]
+
+
+def test_a_weight_that_is_packed_in_each_step_runs_dense_for_few_rows(monkeypatch):
+    monkeypatch.delenv("OARLOCK_ALWAYS_SPARSE")
+
+    def hooked():
+        layer = nn.Linear(70, 64)
+        layer.weight.register_hook(lambda grad: grad * 2)
+        return layer
+
+    assert PRODUCT in checked(steps(5, 64, 5), hooked).kernels()

@@ -23,6 +23,7 @@ from oarlock._kernel.plugins.backends import BUILT_IN
 from oarlock._model.jit.bytecode import names_in
 from oarlock._model.jit.deferred_backward import run_backward
 from oarlock._model.jit.steps import BatchPlan, Request, Step, run_one_by_one
+from oarlock._ops.loaded_storage import OffloadedStorage
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Mapping, Sequence
@@ -123,10 +124,12 @@ class Batch:
             return outputs
 
     def can_read(self, storages: Sequence[Storage]) -> bool:
-        """Whether all are eager and on this device. One that makes its array late makes it now."""
+        """Whether all are eager and on this device. A late array is made now, unless a plan holds it."""
         for storage in storages:
             if storage.batch is not self and (
-                storage.value is not None or storage.device != self.device or storage.array is None
+                storage.value is not None
+                or storage.device != self.device
+                or (type(storage) is not OffloadedStorage and storage.array is None)
             ):
                 self.interruptions += 1
                 return False

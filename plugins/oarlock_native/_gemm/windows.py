@@ -84,7 +84,7 @@ def window_gemm(lowering: Lowering, node: Node, gemm: Gemm) -> Launch:
         return dense_launch(lowering, gemm)
     rows = gemm.batch * gemm.M
     if not is_depthwise(node):
-        units = gemm.batch * ceil_div(gemm.M, grouped.TILE_ROWS * grouped.TILES_IN_A_UNIT)
+        units = gemm.batch * ceil_div(gemm.M, grouped.UNIT_ROWS)
         tasks = lowering.tasks(rows * gemm.K * gemm.N / 16, units)
         kernel = grouped.grouped_gemm(lowering.target, *_group_sizes(node))
         return kernel.launch(tasks, b=gemm.b, **gemm.arguments())

@@ -40,6 +40,11 @@ def _pieces(f: KernelBuilder, width: Expr) -> Iterator[tuple[Expr, int | None]]:
         start = stop
 
 
+def _width(f: KernelBuilder, is_single: bool) -> Expr:
+    """As a constant, 1 leaves no loop over a row."""
+    return f.number(1) if is_single else f.size("width")
+
+
 def _copy_row(f: KernelBuilder, source: Pointer, result: Pointer, width: Expr) -> None:
     for column, lanes in _pieces(f, width):
         (result + column).store((source + column).load(lanes))
@@ -83,11 +88,11 @@ def locate(f: KernelBuilder, dtypes: tuple[str, ...], outer_axes: int, wraps: bo
 
 
 @kernel
-def gather_rows(f: KernelBuilder, dtype: str, itemsize: int) -> None:
-    """`[outer, count, width]` from `[outer, length, width]`."""
+def gather_rows(f: KernelBuilder, dtype: str, itemsize: int, is_single: bool) -> None:
+    """`[outer, count, width]` from `[outer, length, width]`. `is_single` says that `width` is 1."""
     source, result = (f.buffer(name, UNITS[itemsize]) for name in ("source", "result"))
     indices = f.buffer("indices", ELEMENTS[dtype])
-    outer, count, length, width = f.sizes("outer count length width")
+    (outer, count, length), width = f.sizes("outer count length"), _width(f, is_single)
     start, stop = f.task_range(outer * count)
     with f.when(start < stop), f.loop(start // count, (stop - 1) // count + 1) as slab:
         table, first = source + slab * length * width, slab * count
@@ -98,7 +103,7 @@ def gather_rows(f: KernelBuilder, dtype: str, itemsize: int) -> None:
 
 
 @kernel
-def scatter_rows(f: KernelBuilder, dtype: str, element: str | int) -> None:
+def scatter_rows(f: KernelBuilder, dtype: str, element: str | int, is_single: bool) -> None:
     """`source`, `[outer, length, width]`, with `updates`, `[outer, count, width]`, in NumPy's order.
 
     They are added if `element` names a dtype, and otherwise put, as units of so many bytes. A task owns some
@@ -107,7 +112,7 @@ def scatter_rows(f: KernelBuilder, dtype: str, element: str | int) -> None:
     kind = ELEMENTS[element] if isinstance(element, str) else UNITS[element]
     source, updates, result = (f.buffer(name, kind) for name in ("source", "updates", "result"))
     indices = f.buffer("indices", ELEMENTS[dtype])
-    outer, parts, count, length, width = f.sizes("outer parts count length width")
+    (outer, parts, count, length), width = f.sizes("outer parts count length"), _width(f, is_single)
     with f.loop(0, count) as at:
         _checked_position(f, indices + at)
     with f.loop(*f.task_range(outer * parts)) as unit:

@@ -124,7 +124,7 @@ class GatherStep(Step):
         positions = _positions(lowering, self.node, indices, result)
         outer, inner = _around(lowering.shape(source.spec.shape), axis, len(indices))
         (width, unit), count = in_units(source, inner), positions.arguments["count"]
-        launch = gather_rows(lowering.target, positions.dtype, unit).launch(
+        launch = gather_rows(lowering.target, positions.dtype, unit, width == 1).launch(
             lowering.tasks(outer * count * (width / 2 + 20), outer * count),
             source=source,
             result=result,
@@ -187,7 +187,7 @@ class ScatterStep(Step):
         adds = node.op.name == "scatter_add"
         width, unit = (width, source.spec.dtype.name) if adds else in_units(source, width)
         parts = later(_parts_of_a_table, outer, width, lowering.threads)
-        launch = scatter_rows(lowering.target, positions.dtype, unit).launch(
+        launch = scatter_rows(lowering.target, positions.dtype, unit, width == 1).launch(
             lowering.tasks(outer * (count * (width / 2 + 10) + length * width / 4), outer * parts),
             source=source,
             updates=values,

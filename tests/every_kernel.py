@@ -84,6 +84,20 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     def attending(q, k, mask):
         return [F.scaled_dot_product_attention(q, k, k, mask)]
 
+    def attending_in_training(q, k, mask):
+        q.stop_gradient = k.stop_gradient = False
+        words = [(one.sum(-1, keepdim=True) > 0).astype("int32") * 10**9 for one in (q, k)]
+        result = find_op("oarlock.dropped_attention")(
+            q, k, k, words[0], words[1][0, :, 0], mask, scale=0.3, p=0.5
+        )
+        return [result, *oarlock.grad(result.square().sum(), [q, k]), (F.dropout(q, 1e-12) - q).abs()]
+
+    def in_groups(images, narrow, wide):
+        images.stop_gradient = narrow.stop_gradient = wide.stop_gradient = False
+        result = F.conv2d(F.conv2d(images, narrow, groups=3), wide, groups=2)
+        result = F.adaptive_avg_pool2d(F.avg_pool2d(images, 3, 2, 1), 2).sum() + result[..., ::2].sin().sum()
+        return oarlock.grad(result, [images, narrow, wide])
+
     def enlarging(images):
         images.stop_gradient = False
         grown = F.interpolate(transposed(images), [9, 23], mode="bicubic")
@@ -142,6 +156,8 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     ]
     halves = (normal(*shape).astype(oarlock.bfloat16) for shape in [(7, 45), (3, 6, 5, 7), (5, 6, 2, 2)])
     cases += [(in_pairs, *halves), (pooling, normal(2, 19, 5, 7).astype(oarlock.bfloat16))]
+    cases += [(attending_in_training, normal(2, 67, 13), normal(2, 21, 13), normal(67, 21))]
+    cases += [(in_groups, normal(2, 6, 5, 7), normal(6, 2, 2, 2) / 4, normal(38, 3, 1, 1) / 4)]
     cases += [(in_int8, normal(2, 22, 5, 70)), (convolving, normal(3, 3, 11, 38))]
     cases += [(enlarging, normal(2, 4, 3, 7)), (picking, normal(5, 7), np.array([4, 0, 2]))]
     cases += [(classifying, normal(rows, 70), np.arange(rows) % 37) for rows in row_counts]

@@ -1,7 +1,7 @@
 """The program pass that keeps images in the convolutions' layout.
 
-Zeros around an image become the padding of the convolution that reads it, and the sums of average pooling
-become a depthwise convolution.
+Zeros around an image become the padding of the convolution that reads it, and the sums of unfolded windows,
+as in dilated average pooling, become a depthwise convolution.
 """
 
 from __future__ import annotations

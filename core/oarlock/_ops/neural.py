@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from oarlock._kernel.base.shapes import Spec, same_spec
 from oarlock._kernel.base.state import thread
 from oarlock._kernel.ir.op import Op, built_in
-from oarlock._ops import attention, pooling  # noqa: F401  # they register with the kernel
 from oarlock._ops.elementwise import define, floating, gradient_op, square, unbroadcast, where
 from oarlock._ops.gathering import GATHER
 from oarlock._ops.maths import erf, exp, sqrt

@@ -1,4 +1,4 @@
-"""The step for attention and for its gradient, as `_attention.py` finds them."""
+"""The step for attention and for its gradient, as `_attention/` finds them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention and its gradient as `_attention.py` finds them, and what they compute when a kernel declines."""
+"""Attention and its gradient as `_attention/` finds them, and what they compute when a kernel declines."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ def pack_sparse(f: KernelBuilder, layout: SparseLayout, is_transposed: bool, pac
         word = f.variable(f.vector(0, I32))
         with f.loop(0, layout.groups) as group:
             members = [(f.scratch + (group * layout.m + n) * f.lanes).load(f.lanes) for n in range(layout.m)]
-            weights, positions, found = _compact(f, members, layout.keep)
+            weights, positions, found = compact(f, members, layout.keep)
             broken.set(broken.get() | (found > layout.keep))
             for n, (weight, position) in enumerate(zip(weights, positions, strict=True)):
                 slot = group * layout.keep + n
@@ -109,7 +109,7 @@ def tile_packed(f: KernelBuilder, layout: SparseLayout, paired: bool) -> None:
     f.decline_if(largest.get() >= layout.m)
 
 
-def _compact(f: KernelBuilder, members: list[Expr], keep: int) -> tuple[list[Expr], list[Expr], Expr]:
+def compact(f: KernelBuilder, members: list[Expr], keep: int) -> tuple[list[Expr], list[Expr], Expr]:
     """In each lane: the first `keep` non-zeros, their positions, and how many non-zeros there were."""
     weights, positions = [f.vector(0)] * keep, [f.vector(0, I32)] * keep
     found = f.vector(0, I32)

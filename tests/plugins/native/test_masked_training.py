@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import oarlock
-from helpers import assert_close, kernels, normal, without_plugin
+from helpers import assert_close, kernels, normal, prepare, without_plugin
 from oarlock import nn, static
 from oarlock.extension.devices import storage_of
 from oarlock.incubate import asp
 from oarlock.nn import functional as F
 from oarlock.optimizer import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
+from oarlock_native import _compiler
+from oarlock_native._codegen import targets
 from oarlock_native._gemm.tiling import Tiling
 
 PRODUCT, GRADIENT = "native sparse 2:4 product", "native sparse 2:4 weight gradient"
@@ -392,3 +394,51 @@ def test_a_weight_that_is_packed_in_each_step_runs_dense_for_few_rows(monkeypatc
         return layer
 
     assert PRODUCT in checked(steps(5, 64, 5), hooked).kernels()
+
+
+def test_a_step_on_numpy_between_the_forward_product_and_the_update(oarlock_plugins, monkeypatch):
+    twice = oarlock.extension.Op("test.twice", lambda x: x, lambda context, grad: [grad * 2])
+
+    class Doubling(nn.Layer):
+        def forward(self, x):
+            return twice(x)
+
+        @oarlock.hookimpl
+        def oarlock_kernels(self):
+            return {"test.twice": lambda x: x * 2}
+
+    oarlock_plugins.register(doubling := Doubling())
+    training = checked(steps(5, 5, 5), lambda: nn.Sequential(two_layers(), doubling))
+    assert {"numpy", GRADIENT} <= set(training.kernels())
+    monkeypatch.setattr(_compiler, "Lowered", None)  # the rebuilt weights stay where they are
+    training.step()
+
+
+@pytest.mark.skipif(not targets.host().has("avx512bf16"), reason="needs bfloat16 dot products")
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("shape", [(13, 36, 45), pytest.param((150, 1324, 170), marks=slow)], ids=str)
+def test_pairs_of_bfloat16(shape, is_transposed):
+    """Small whole numbers, so that the sums are exact."""
+    (M, K, N), random = shape, np.random.default_rng(0)
+    mask = (random.random((K // 4, 4, N)).argsort(1) < 2).reshape(K, N)
+    x, values = (random.integers(-3, 4, size).astype("float32") for size in ((M, K), (K, N)))
+    weight = oarlock.create_parameter([N, K] if is_transposed else [K, N], "float32")
+
+    def product(x, following):
+        result = oarlock.matmul(x.astype("bfloat16"), weight.astype("bfloat16"), transpose_y=is_transposed)
+        with oarlock.no_grad():
+            oarlock.assign(following.T if is_transposed else following, weight)
+        return [result.astype("float32")]
+
+    def check(x, matrix, following):
+        with np.errstate(invalid="ignore"):
+            expected = (x @ matrix).astype(oarlock.bfloat16).astype("float32")
+            np.testing.assert_array_equal(plan({"input0": x, "input1": following})[0], expected)
+
+    weight.set_value((values * mask).T if is_transposed else values * mask)
+    plan, _ = prepare(product, x, values)
+    check(x, values * mask, -values * mask)
+    assert "native sparse 2:4 bfloat16 product" in kernels(plan)
+    check(np.where(np.arange(K) == K - 2, np.float32("inf"), x), -values * mask, values * mask)
+    check(x, values * mask, values)
+    check(x, values, values)  # it has lost its pattern within the plan

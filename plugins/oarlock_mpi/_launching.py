@@ -43,17 +43,21 @@ def _launcher() -> str:
     return found
 
 
-def _environment(workers: int) -> dict[str, str]:
-    """The workers share the cores. A server works while they wait for it, and so needs none of its own."""
-    threads = str(max(thread_count() // workers, 1))
+def thread_settings(workers: int) -> dict[str, str]:
+    """The workers share the cores."""
     names = ("OARLOCK_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    return dict.fromkeys(names, str(max(thread_count() // workers, 1)))
+
+
+def _environment(workers: int) -> dict[str, str]:
+    """A server works while the workers wait for it, and so needs no core of its own."""
     inherited = {name: value for name, value in os.environ.items() if name not in _NCCL_ADDRESSES}
-    return {**inherited, **_NO_NETWORK, **dict.fromkeys(names, threads), "PYTHONUNBUFFERED": "1"}
+    return {**inherited, **_NO_NETWORK, **thread_settings(workers), "PYTHONUNBUFFERED": "1"}
 
 
 def launch(work: Callable[[], Result], workers: int, servers: int) -> Result:
     if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:
-        raise ValueError("local_cluster_train starts its own ranks; under mpiexec or srun, use cluster_train")
+        raise ValueError("local_cluster_train starts its own ranks; under a launcher, use cluster_train")
     names = [f"worker {n}" for n in range(workers)] + [f"server {n}" for n in range(servers)]
     with contextlib.ExitStack() as stack:
         temporary = tempfile.TemporaryDirectory(prefix="oarlock-", ignore_cleanup_errors=True)

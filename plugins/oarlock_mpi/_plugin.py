@@ -8,6 +8,8 @@ from oarlock import hookimpl
 from oarlock_mpi._missing import missing_package
 
 if TYPE_CHECKING:
+    import click
+
     from oarlock_runner import Fleet
     from oarlock_startup import StartupBase
 
@@ -20,6 +22,13 @@ def oarlock_unavailable() -> str | None:
 @hookimpl
 def oarlock_namespaces() -> dict[str, str]:
     return {"oarlock.distributed": "oarlock_mpi", "oarlock.DataParallel": "oarlock_mpi:DataParallel"}
+
+
+@hookimpl
+def oarlock_commands() -> list[click.Command]:
+    from oarlock_mpi._command import launch
+
+    return [launch]
 
 
 @hookimpl

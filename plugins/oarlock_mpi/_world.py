@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from oarlock_mpi._missing import INSTALL
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from types import TracebackType
 
     from oarlock_mpi._buckets import Route
@@ -78,12 +79,19 @@ class World:
         self.mpi.COMM_WORLD.Abort(1)
 
 
-def remove_shared_memory() -> None:
-    """For a job that ends abruptly, since MPICH removes its files only when it is finalised."""
+def shared_memory_of(pid: int | str) -> set[Path]:
+    """MPICH removes these files only when it is finalised."""
     with contextlib.suppress(OSError):
-        mapped = Path("/proc/self/maps").read_text()
-        for path in set(re.findall(r"/dev/shm/mpich_shm_\w+$", mapped, re.MULTILINE)):
-            Path(path).unlink(missing_ok=True)
+        mapped = Path(f"/proc/{pid}/maps").read_text()
+        return set(map(Path, re.findall(r"/dev/shm/mpich_shm_\w+$", mapped, re.MULTILINE)))
+    return set()
+
+
+def remove_shared_memory(paths: Iterable[Path] | None = None) -> None:
+    """For a job that ends abruptly; by default, this process's."""
+    for path in shared_memory_of("self") if paths is None else paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 @functools.cache

@@ -53,6 +53,12 @@ class Fleet:
         """Around the work of a process from a site's launcher; gives its number. An error ends all."""
         yield 0
 
+    def require_same_run(self, describe: Callable[[], Mapping[str, object]], folders: Sequence[Path]) -> None:
+        """Raise unless all processes give the same description, and see the first one's `folders`.
+
+        Servers call it too, before `prepare`. It matters where the processes are on several hosts.
+        """
+
     def prepare(self) -> None:
         """Called once, when the context's phases have their programs."""
 

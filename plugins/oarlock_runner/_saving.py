@@ -81,9 +81,24 @@ class Saver:
             if self.context.fleet.rank == 0 and not self.context.fleet.is_server:
                 for folder in folders_of(self.runner):
                     stack.enter_context(sole_writer(folder))
+            self.context.fleet.require_same_run(self._description, self._shared_folders())
             if self.runner.save_checkpoint_path and not self.runner.is_infer:
                 self.context.resume_from = last_epoch_in(self.runner.save_checkpoint_path)
             yield
+
+    def _description(self) -> dict[str, object]:
+        data = data_of(self.builder, self.runner)
+        return {
+            **settings_of(self.builder, self.runner),
+            **{key: getattr(self.runner, key) for key in ("epochs", "server_num", "distribute_strategy")},
+            **{f"the data of {phase}": list(files.values()) for phase, files in data.items()},
+        }
+
+    def _shared_folders(self) -> list[Path]:
+        """Every process reads a checkpoint to resume, and servers write their parts of each."""
+        runner = self.runner
+        others = [runner.save_step_path, runner.save_inference_path] if self.context.fleet.servers else []
+        return [path for path in (runner.save_checkpoint_path, *others) if path and not runner.is_infer]
 
     def resume(self) -> None:
         context, path = self.context, self.context.resume_from

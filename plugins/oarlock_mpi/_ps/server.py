@@ -85,6 +85,11 @@ class Shard:
                 restore()
 
     def write(self, folder: Path) -> SavedPhase:
+        if not folder.is_dir():  # which the first worker has just made
+            raise OSError(
+                f"server {self._server} does not see the folder {folder.parent} that the first worker saves "
+                "to; choose one on a file system that all hosts share, such as NFS"
+            )
         store, saved, whole = self._store, SavedPhase(folder), self._store.whole_names()
         saved.add(
             {name: store.variables[name] for name in whole if not (self._server and name in store.copies)}

@@ -13,16 +13,24 @@ from runner_helpers import mpiexec
 HERE = Path(__file__).parent
 
 
-def ranks_running(count, *cases, check=True):
-    program = [sys.executable, "-W", "error::UserWarning", HERE / "rank_programs.py", *cases]
+def ranks_running(count, *cases, check=True, script="rank_programs.py", **environment):
+    program = [sys.executable, "-W", "error::UserWarning", HERE / script, *cases]
     path = os.pathsep.join(filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
-    return mpiexec(count, *program, check=check, PYTHONPATH=path)
+    return mpiexec(count, *program, check=check, PYTHONPATH=path, **environment)
 
 
 def test_data_parallel_and_the_collective_strategy_match_one_process():
     cases = ["unused_parameters_and_uneven_data", "no_sync_and_row_sparse_gradients", "masks_agree"]
     result = ranks_running(2, *cases, "collectives", "collective_startup", "different_calls")
     assert sorted(result.stdout.splitlines()).count("0 passed") == result.stdout.count("1 passed") == 1
+
+
+@pytest.mark.parametrize(("count", "disabled"), [(2, "native"), pytest.param(3, "", marks=pytest.mark.slow)])
+def test_the_all_reduce_overlaps_the_backward_pass_and_stays_right(count, disabled):
+    result = ranks_running(
+        count, script="overlap_programs.py", OARLOCK_DISABLE=disabled, OARLOCK_NUM_THREADS="1"
+    )
+    assert result.stdout.count("passed") == count
 
 
 def test_the_ps_strategy_matches_one_process():

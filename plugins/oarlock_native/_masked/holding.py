@@ -49,21 +49,24 @@ class Held:
         self._spare: NDArray[Any] | None = None
 
     @classmethod
-    def of(cls, variable: Storage, mask: Storage, tiling: Tiling) -> Held | None:
+    def of(cls, variable: Storage, tiling: Tiling) -> Held | None:
         """`None` if it has values outside the mask, as after a `set_value`. The next step masks those."""
-        return variable.derived(tiling, functools.partial(cls._gathered, variable, mask, tiling))
+        return variable.derived(tiling, functools.partial(cls._gathered, variable, tiling))
 
     @classmethod
-    def _gathered(cls, variable: Storage, mask: Storage, tiling: Tiling) -> Held | None:
+    def _gathered(cls, variable: Storage, tiling: Tiling) -> Held | None:
         values = np.asarray(variable.peek())
-        return None if ((values != 0) > mask.peek()).any() else cls(tiling, tiling.gathered(values))
+        tiles = tiling.gathered(values)
+        # This also compiles the way back, before anything depends on it.
+        return cls(tiling, tiles) if np.array_equal(tiling.expanded(tiles), values) else None
 
     def before_run(self, variable: Storage) -> None:
         """If the array has been read since the last run, it may be again. Its memory is kept for that."""
         array = offload_variable(variable, self._restore)
         self._spare = array if variable.exclusive else None
 
-    def after_run(self, variable: Storage) -> None:
+    def after_run(self, variable: Storage, tiles: NDArray[np.float32]) -> None:
+        self.tiles = tiles
         offload_variable(variable, self._restore)
         variable.edited()
         variable.derived(self.tiling, lambda: self)

@@ -9,6 +9,7 @@ import attrs
 
 from oarlock.extension.devices import Storage
 from oarlock.extension.plugins import LRU
+from oarlock_native._codegen.executable import ExecutableMemoryError
 from oarlock_native._masked.finding import find_masked
 from oarlock_native._masked.holding import Held, tilings_of
 from oarlock_native._masked.rewriting import NeedsPrunedValues, Rewriter, Tiled
@@ -35,33 +36,32 @@ class _Variant:
     """The segment for one choice of tilings. The cells of its twins stay, so that it is lowered only once."""
 
     def __init__(self, segment: Segment, chosen: Sequence[Tiled], compile: Compile) -> None:
-        self._cells: dict[Value, Storage] = {}
-        self._twins: dict[Value, Value] = {}
+        twins: dict[Value, Value] = {}
         if chosen:
             rewriter = Rewriter(segment, chosen)
-            self._twins = rewriter.twins
-            updated = {self._twins[variable] for one in chosen for variable in one.masked.variables}
+            twins = rewriter.twins
+            updated = {twins[variable] for one in chosen for variable in one.masked.variables}
             segment = attrs.evolve(segment, nodes=tuple(rewriter.nodes), mutable=segment.mutable | updated)
-        for twin in self._twins.values():
-            self._cells[twin] = cell = Storage(twin.spec, None, "cpu")
-            cell.exclusive = True
+        self.cells = {value: Storage(twin.spec, None, "cpu") for value, twin in twins.items()}
+        self._state = {twins[value]: cell for value, cell in self.cells.items()}
         for one in chosen:
-            self._cells[self._twins[one.masked.mask]].array = one.tiling.kept
+            self.cells[one.masked.mask].array = one.tiling.kept
         self.compiled = compile(segment)
         self._last: tuple[State | None, State] = None, {}
 
     def completed(self, state: State, held: Mapping[Value, Held]) -> State:
         """`state` with the twins."""
         for variable, one in held.items():
-            self._cells[self._twins[variable]].array = one.tiles
-        if not self._cells:
+            cell = self.cells[variable]
+            cell.array, cell.exclusive = one.tiles, True
+        if not self.cells:
             return state
         if self._last[0] is not state:
-            self._last = state, {**state, **self._cells}
+            self._last = state, {**state, **self._state}
         return self._last[1]
 
     def describe(self, state: State) -> list[PlanLine]:
-        return list(self.compiled.describe({**state, **self._cells}))
+        return list(self.compiled.describe({**state, **self._state}))
 
 
 class _MaskedSegment:
@@ -79,7 +79,10 @@ class _MaskedSegment:
                 continue
             pattern = next((one.pattern for one in storages if one.pattern), None)
             if tilings := tilings_of(mask, pattern, masked.orders):
-                own = [found for one in storages if (found := Held.of(one, mask, tilings[0]))]
+                try:
+                    own = [found for one in storages if (found := Held.of(one, tilings[0]))]
+                except ExecutableMemoryError:  # the compiled segment warns of that, and runs on NumPy
+                    continue
                 if len(own) == len(storages):
                     chosen.append(Tiled(masked, *tilings))
                     held.update(zip(masked.variables, own, strict=True))
@@ -119,4 +122,4 @@ class _MaskedSegment:
             return runner(inputs, completed, after_step)
         finally:
             for variable, one in held.items():
-                one.after_run(state[variable])
+                one.after_run(state[variable], variant.cells[variable].array)

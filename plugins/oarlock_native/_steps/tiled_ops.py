@@ -24,8 +24,16 @@ def _tiles(dense: Spec, *_: Spec, tiling: Tiling, **options: Any) -> Spec:
     return Spec(tiling.kept.shape, dense.dtype)
 
 
-EXPAND = Op("tiled.expand", _dense)
-GATHER = Op("tiled.gather", _tiles)
+def _expanded(tiles: Tensor, *, tiling: Tiling) -> Tensor:
+    return oarlock.to_tensor(tiling.expanded(tiles.numpy()))
+
+
+def _gathered(dense: Tensor, *, tiling: Tiling) -> Tensor:
+    return oarlock.to_tensor(tiling.gathered(dense.broadcast_to(tiling.shape).numpy()))
+
+
+EXPAND = Op("tiled.expand", _dense, decomposition=_expanded)
+GATHER = Op("tiled.gather", _tiles, decomposition=_gathered)
 """Its input has the mask's shape, or one number for each output."""
 
 
@@ -40,7 +48,7 @@ def with_tiled_weight(name: str) -> Op:
     def dense(
         x: Tensor, tiles: Tensor, *others: Tensor, tiling: Tiling, used: Tiling, **options: Any
     ) -> Tensor:
-        return op(x, oarlock.to_tensor(tiling.expanded(tiles.numpy())), *others, **options)
+        return op(x, _expanded(tiles, tiling=tiling), *others, **options)
 
     return Op(f"tiled.{name}", infer, decomposition=dense)
 
@@ -50,6 +58,6 @@ def with_tiled_result(name: str) -> Op:
     """That op, computed at the kept positions alone."""
 
     def dense(*inputs: Tensor, tiling: Tiling, **options: Any) -> Tensor:
-        return oarlock.to_tensor(tiling.gathered(find_op(name)(*inputs, **options).numpy()))
+        return _gathered(find_op(name)(*inputs, **options), tiling=tiling)
 
     return Op(f"kept.{name}", _tiles, decomposition=dense)

@@ -15,6 +15,7 @@ from oarlock.nn import functional as F
 from oarlock.optimizer import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 from oarlock_native import _compiler
 from oarlock_native._codegen import targets
+from oarlock_native._codegen.executable import ExecutableMemoryError
 from oarlock_native._gemm.tiling import Tiling
 
 PRODUCT, GRADIENT = "native sparse 2:4 product", "native sparse 2:4 weight gradient"
@@ -165,6 +166,7 @@ def test_a_fetched_gradient_is_whole():
     assert training.kernels(training.gradients[:1]).count(GRADIENT) == 1
 
 
+@slow
 def test_a_hook_sees_the_whole_gradient():
     def script(training):
         seen = []
@@ -277,6 +279,7 @@ def test_a_plugin_that_reads_a_weight_before_it_is_masked(oarlock_plugins):
     assert checked(steps()).kernels().count(GRADIENT) == 1
 
 
+@slow
 @pytest.mark.parametrize("filling", [0, 0.25])
 def test_a_rule_that_masks_for_itself(filling):
     class Masking(SGD):
@@ -385,6 +388,7 @@ def test_narrow_layers_stay_dense(monkeypatch):
     assert not [kernel for kernel in training.kernels() if "sparse" in kernel]
 
 
+@slow
 def test_a_weight_that_is_packed_in_each_step_runs_dense_for_few_rows(monkeypatch):
     monkeypatch.delenv("OARLOCK_ALWAYS_SPARSE")
 
@@ -442,3 +446,14 @@ def test_pairs_of_bfloat16(shape, is_transposed):
     check(np.where(np.arange(K) == K - 2, np.float32("inf"), x), -values * mask, values * mask)
     check(x, values * mask, values)
     check(x, values, values)  # it has lost its pattern within the plan
+
+
+@slow
+@pytest.mark.parametrize("refused", [(_compiler, "Lowered"), (Tiling, "expanded")], ids=["steps", "tiles"])
+def test_memory_for_kernels_is_refused(monkeypatch, refused):
+    def refuse(*arguments):
+        raise ExecutableMemoryError("no executable memory")
+
+    monkeypatch.setattr(_compiler, "warn_once", lambda reason: None)
+    monkeypatch.setattr(*refused, refuse)
+    checked(steps(5, 5, 5), mask_algo="mask_1d")

@@ -28,7 +28,7 @@ def assert_standard_normal(scores):
     assert abs(scores).max() < 6.5
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("p", [0.5, *(pytest.param(p, marks=pytest.mark.slow) for p in (0.1, 0.9))])
 def test_the_elements_are_independent(p):
     """Each of these is a sum of 1024 products, which is normal only if their factors are independent."""
     z, upper = standardised([1024, 1024], p), np.triu_indices(256, 1)
@@ -55,6 +55,7 @@ def test_the_share_that_is_dropped(shape, p):
     assert abs(standardised(shape, p).sum(dtype="float64")) / 1024 < 4.5
 
 
+@pytest.mark.slow
 def test_no_two_rows_have_the_same_mask():
     assert len(np.unique(np.packbits(mask([1 << 18, 64], 0.5), 1).view("uint64"))) == 1 << 18
 
@@ -67,7 +68,10 @@ def dropping(x):
     return [y, drawn, z, *oarlock.grad(z, [x], [x.detach()])]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(one, marks=pytest.mark.slow) for one in ("bfloat16", "float16", "float64"))],
+)
 @pytest.mark.parametrize("shape", [(), (37,), (3, 0), (5, 3, 21), (130, 257)])
 def test_every_way_to_run_gives_the_same_bits(shape, dtype):
     x = oarlock.to_tensor(normal(*shape), dtype).numpy()

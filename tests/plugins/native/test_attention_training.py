@@ -67,12 +67,10 @@ def check(*arrays, tolerance=1e-5, **options):
 
 @pytest.mark.parametrize(
     "instruction_set",
-    [
-        pytest.param(name, marks=[] if name == "avx2" else pytest.mark.slow)
-        for name in targets.host().instruction_sets
-    ],
+    targets.host().instruction_sets,
     indirect=True,
 )
+@pytest.mark.slow
 def test_every_instruction_set(instruction_set):
     assert check(*operands(2, 70, 150, 21, 70), normal(2, 1, 70, 150), dropout_p=0.2) == FUSED
 
@@ -92,6 +90,7 @@ def test_heads_that_share_their_keys():
 
 
 @pytest.mark.parametrize("shape", [(40,), (35, 40), (2, 1, 1, 40), (2, 3, 35, 40), (35, 1)])
+@pytest.mark.slow
 def test_masks_that_hide_whole_rows(shape):
     mask = normal(*shape) > 0
     mask[:1] = False
@@ -100,6 +99,7 @@ def test_masks_that_hide_whole_rows(shape):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("spoilt", range(4))
+@pytest.mark.slow
 def test_what_is_not_finite_spreads_as_on_numpy(spoilt, causal):
     arrays = operands(1, 70, 80)
     arrays[spoilt][0, 66, 1, 3] = np.inf
@@ -115,7 +115,9 @@ def test_16_bits_need_no_pass_of_their_own(dtype, tolerance):
     assert all(node.op.name != "cast" for step in plan.steps() for node in step.nodes)
 
 
-@pytest.mark.parametrize("how", ["float32", "auto_cast", "decorate"])
+@pytest.mark.parametrize(
+    "how", [*(pytest.param(one, marks=pytest.mark.slow) for one in ("float32", "auto_cast")), "decorate"]
+)
 def test_a_transformer_trains_on_the_fused_kernels(how):
     """One row of the mask hides everything, which must not become NaN in float16."""
     with static.program_guard(main := static.Program(), startup := static.Program()):
@@ -169,6 +171,7 @@ def test_a_trained_mask_and_the_second_derivative():
         [(5, 4), (1, 4), (7, 6), (5, 7)],
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_of_operands_that_broadcast(shapes):
     arrays = [normal(*shape).astype("float64") for shape in shapes]
     oarlock.testing.gradcheck(lambda *given: find_op("attention")(*given, scale=0.7), arrays, order=2)
@@ -218,6 +221,7 @@ def check_spelled(weigh, mask, trained="qkv", also=lambda weights, mask: []):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.slow
 def test_a_gradient_that_is_spelled_out_is_found(spelling):
     assert check_spelled(SPELLINGS[spelling], normal(2, 1, 35, 40)) == FUSED
 
@@ -227,6 +231,7 @@ def test_only_some_of_its_operands_are_trained(trained):
     assert check_spelled(SPELLINGS["both scaled"], normal(40), trained) == FUSED
 
 
+@pytest.mark.slow
 def test_a_spelled_out_row_that_sees_nothing():
     mask = normal(2, 1, 35, 40)
     mask[1, 0, 3] = -np.inf
@@ -239,13 +244,8 @@ def test_it_is_left_alone_where_more_is_needed_of_the_scores():
     assert FUSED[1] not in check_spelled(weigh, mask, also=lambda weights, mask: [weights])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "bert-dynamo",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("bert-script", "gpt2-dynamo", "gpt2-script")),
-    ],
-)
+@pytest.mark.parametrize("name", ["bert-dynamo", "bert-script", "gpt2-dynamo", "gpt2-script"])
+@pytest.mark.slow
 def test_an_imported_model_trains_on_the_fused_kernels(name):
     model = oarlock.onnx.load(Path(__file__).parents[2] / "data" / "onnx" / f"{name}.onnx").train()
     trained = [one for one in model.parameters() if not one.stop_gradient]

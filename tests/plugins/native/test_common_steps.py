@@ -46,7 +46,7 @@ def grouped(groups, inputs, outputs, window=3, dtype="float32", **options):
         ((5, 1, 2), {"stride": 2, "padding": [0, 1, 2, 1]}),
         ((7, 3, 1, 1), {}),
         ((2, 35, 70), {"stride": [1, 3], "dilation": 2}),
-        ((9, 4, 4), {"dtype": "bfloat16"}),
+        pytest.param((9, 4, 4), {"dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
 )
 def test_grouped_convolutions(sizes, options):
@@ -63,7 +63,7 @@ def test_a_grouped_transposed_convolution():
 ROWS, COLUMNS = np.array([[4, -1, 0], [4, 2, 2]]), np.array([1, 1, -2], "int32")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["scatter", "scatter_add"])
 @pytest.mark.parametrize(
     ("shape", "updates", "indices", "axis"),
@@ -138,6 +138,7 @@ def test_the_rarer_functions():
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64"])
+@pytest.mark.slow
 def test_integers_are_divided_as_on_numpy(dtype):
     x = np.array([0, 1, -1, 2, -2, 7, -7, 100, np.iinfo(dtype).min, np.iinfo(dtype).max]).astype(dtype)
     quotients, rests = run_as_plan(lambda x, y: [x // y, x % y], x[:, None], x)
@@ -175,11 +176,13 @@ def test_average_pooling(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["exclusive", "uneven", "growing"])
+@pytest.mark.slow
 def test_average_poolings_derivatives(name):
     oarlock.testing.gradcheck(lambda x: POOLS[name](x) ** 2, [normal(1, 2, 5, 6).astype("float64")], order=2)
 
 
 @pytest.mark.parametrize("name", ["exclusive", "global", "uneven"])
+@pytest.mark.slow
 def test_average_pooling_of_any_size(name):
     with static.program_guard(main := static.Program()):
         x = static.data("x", [None] * 4)

@@ -106,7 +106,7 @@ def dense_launch(lowering: Lowering, gemm: Gemm, *, by_rows: bool = False) -> La
             "prefetch_stride": blocking.prefetch_stride,
         }
     else:
-        pairing = gemm.pairing._asdict() if gemm.pairing else {}
+        pairing = {"period": gemm.pairing.period, "rows": gemm.pairing.rows} if gemm.pairing else {}
         kernel = config.dense.pack_b_block(target, gemm.transpose_b, config.packing, bool(pairing))
         pack = kernel.launch(1, source=gemm.b, K=gemm.K, N=N, kc=blocking.kc, **pairing)
         b = {"b_panels": None, "pack_b": pack, "prefetch_stride": 0}

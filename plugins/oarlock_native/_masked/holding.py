@@ -51,10 +51,10 @@ class Held:
     @classmethod
     def of(cls, variable: Storage, tiling: Tiling) -> Held | None:
         """`None` if it has values outside the mask, as after a `set_value`. The next step masks those."""
-        return variable.derived(tiling, functools.partial(cls._gathered, variable, tiling))
+        return variable.derived(tiling, functools.partial(cls.gathered_from, variable, tiling))
 
     @classmethod
-    def _gathered(cls, variable: Storage, tiling: Tiling) -> Held | None:
+    def gathered_from(cls, variable: Storage, tiling: Tiling) -> Held | None:
         values = np.asarray(variable.peek())
         tiles = tiling.gathered(values)
         # This also compiles the way back, before anything depends on it.

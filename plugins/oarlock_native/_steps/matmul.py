@@ -19,13 +19,21 @@ if TYPE_CHECKING:
     from oarlock_native._lowering.steps import Lowering
 
 
-def _has_one_matrix(node: Node) -> bool:
-    """Whether all rows on the left are multiplied by the same matrix, which may have leading axes of 1."""
-    return set(node.inputs[1].spec.shape[:-2]) <= {1} and not node.attributes.get("transpose_x")
+def _stacking(node: Node) -> tuple[int, bool] | None:
+    """How many leading axes pick a matrix on the right, and whether all those share the one on the left.
+
+    The other axes add rows. `None` if the operands broadcast in some other way.
+    """
+    rank = len(node.outputs[0].spec.shape)
+    a, b = ([size != 1 for size in ((1,) * rank + one.spec.shape)[-rank:-2]] for one in node.inputs[:2])
+    axes = max((axis + 1 for axis, varies in enumerate(b) if varies), default=0)
+    if a[:axes] == b[:axes] and not (node.attributes.get("transpose_x") and any(a[axes:])):
+        return axes, False
+    return None if any(a) else (axes, True)
 
 
 class MatmulStep(GemmStep):
-    """`linear`, packed or not, or `matmul` with a matrix on the right or of batches that do not broadcast."""
+    """`linear`, packed or not, or `matmul` of stacks that broadcast in a simple way if at all."""
 
     kind = "product"
 
@@ -33,8 +41,7 @@ class MatmulStep(GemmStep):
     def supports(node: Node) -> bool:
         if node.op.name not in ("matmul", "linear"):
             return node.op.name == "oarlock.packed_linear" and takes_packed(node)
-        a, b = ([size == 1 for size in value.spec.shape[:-2]] for value in node.inputs[:2])
-        return config_for(node) is not None and (a == b or _has_one_matrix(node))
+        return config_for(node) is not None and _stacking(node) is not None
 
     def label(self, state: Mapping[Value, Storage]) -> str:
         is_batched = not self.packed and len(self.node.inputs[1].spec.shape) > 2
@@ -53,13 +60,14 @@ class MatmulStep(GemmStep):
         )
         *leading, N = lowering.shape(self.result.spec.shape)
         b: Hashable
+        shares_a = False
         if self.packed:
             axis = self.packed.pattern.axis
             b, bias, batch, K = self.packed_b((axis, 1 - axis)), bias[1:], 0, self.packed.shape[axis]
         else:
             shape = lowering.shape(second.spec.shape)
             b = Weight(second, (0, 1)) if self.has_constant_weight() else second
-            batch, K = 0 if _has_one_matrix(self.node) else len(shape) - 2, shape[-1 if transpose_b else -2]
+            (batch, shares_a), K = _stacking(self.node) or (0, False), shape[-1 if transpose_b else -2]
             N = shape[-2 if transpose_b else -1]
         ending = None if self.is_sparse(lowering.state) else self.narrowing()
         c, epilogue = self.ended(lowering, ending)
@@ -78,6 +86,6 @@ class MatmulStep(GemmStep):
             transpose_a=transpose_a,
             transpose_b=transpose_b,
             batch=prod(leading[:batch]),
-            a_stride=M * K,
+            a_stride=0 if shares_a else M * K,
         )
         return self.multiply(lowering, gemm)

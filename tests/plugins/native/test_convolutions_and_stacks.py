@@ -113,3 +113,16 @@ def test_a_narrow_weight_runs_dense_whether_it_is_packed_or_not(build, shape, ke
     for result, prepared in ((plan(feed)[0], plan), (loaded(x), loaded.plan())):
         assert_close(result, layer(oarlock.to_tensor(x)))
         assert computing(prepared)[0].endswith(kernel)
+
+
+@pytest.mark.parametrize("transpose_x", [False, True])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((), (3,)), ((1, 1), (2, 3)), ((2, 3, 4), (2, 3, 1)), ((1, 2), (2,)), ((2, 1), (1, 3))],
+)
+def test_stacks_that_broadcast(left, right, transpose_x):
+    x, y = normal(*left, 7, 7), normal(*right, 7, 35)
+    plan, feed = prepare(lambda x, y: oarlock.matmul(x, y, transpose_x), x, y)
+    assert_close(plan(feed)[0], (x.swapaxes(-1, -2) if transpose_x else x) @ y)
+    is_simple = left != (2, 1) and not (transpose_x and right[-1] == 1)
+    assert kernels(plan)[0].startswith("native") == is_simple

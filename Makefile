@@ -4,7 +4,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx bench-onnx-resampling bench-clicks
+.PHONY: demo test lint docs test-slow test-hub test-peers test-install test-nvrtc wheel gpu-check bench bench-pretrained bench-budgets bench-pipelines bench-onnx bench-onnx-resampling bench-clicks bench-all-reduce
 
 demo: $(VENV)/has-demo
 	$(BIN)/oarlock demo
@@ -79,6 +79,9 @@ bench-onnx-resampling: $(VENV)/has-pretrained
 bench-clicks: $(VENV)/has-peers $(VENV)/has-mpi
 	$(BIN)/python benchmarks/click_models.py speed
 	$(if $(CRITEO),$(BIN)/python benchmarks/click_models.py accuracy $(CRITEO))
+
+bench-all-reduce: $(VENV)/has-peers $(VENV)/has-mpi
+	$(BIN)/python benchmarks/all_reduce.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -114,7 +114,8 @@ class Reducer:
 
     def _renumber(self) -> None:
         self._entries = [
-            entry._replace(member=entry.member._replace(number=at)) for at, entry in enumerate(self._entries)
+            _Entry(group, Member(at, *member[1:]), parameter)
+            for at, (group, member, parameter) in enumerate(self._entries)
         ]
         self._numbers = {(id(one.parameter()), one.group): one.member.number for one in self._entries}
         self._start_afresh()

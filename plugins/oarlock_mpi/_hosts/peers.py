@@ -117,6 +117,9 @@ class Meeting:
                 call.cancel()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if (writer.get_extra_info("peername") or [None])[0] not in {host.address for host in self._hosts}:
+            writer.close()
+            return
         with contextlib.suppress(asyncio.CancelledError):  # which asyncio would log
             await self._greet(reader, writer)
 

@@ -59,6 +59,8 @@ def test_ranks_are_numbered_host_by_host_and_a_stray_connection_is_ignored(ports
             return json.loads(stray.recv(1000))["index"] == 0
 
     wait_until(is_greeted)
+    with socket.create_connection(("127.0.0.1", ports[0]), source_address=("127.0.0.2", 0)) as unlisted:
+        assert unlisted.recv(1000) == b""
     second = launcher(ports, 1, "-n", 2, "sh", "-c", '"$@" | cat', "sh", sys.executable, "-c", code)
     results = [outcome(one) for one in (first, second)]
     assert [(one.returncode, one.stderr) for one in results] == [(0, "")] * 2

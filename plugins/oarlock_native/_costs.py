@@ -75,10 +75,13 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
         lambda inputs, result: 8 * (_count(inputs[0]) + _count(result)),
     ),
     "conv2d_weight_grad": lambda inputs, result: _convolution(inputs[1], result),
-    **dict.fromkeys(("max_pool2d", "max_pool2d_grad", "layer_norm", "layer_norm_grad"), _several_passes),
+    **dict.fromkeys(("max_pool2d", "max_pool2d_grad", "batch_norm", "relu_grad"), _several_passes),
     **dict.fromkeys(("softmax", "softmax_grad", "log_softmax", "log_softmax_grad"), _several_passes),
-    **dict.fromkeys(("batch_norm", "erf", "gelu", "gelu_grad", "relu_grad"), _several_passes),
-    "oarlock.dropout": lambda inputs, result: 32 * _count(result),
+    # NumPy takes a dozen calls or more for each of these, which cost more than a launch whatever the size.
+    **dict.fromkeys(
+        ("layer_norm", "layer_norm_grad", "erf", "gelu", "gelu_grad", "oarlock.dropout"),
+        lambda inputs, result: _LARGE,
+    ),
 }
 
 

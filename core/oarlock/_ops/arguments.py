@@ -73,6 +73,10 @@ def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     """Sorted axes counted from the front. As in Paddle, `None` and `[]` both mean all of them."""
     if axis is None:
         return tuple(range(rank))
+    if type(axis) is int:
+        return (as_axis(axis, rank or 1),)[:rank]
+    if type(axis) is range and axis.step == 1 and 0 <= axis.start < axis.stop <= rank:
+        return tuple(axis)
     given = list(axis) if is_several(axis) else [axis]
     axes = sorted(as_axis(one, rank or 1) for one in given)
     if len(set(axes)) != len(axes):

@@ -7,6 +7,7 @@ integer arithmetic, so every backend gives the same bits.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -40,18 +41,26 @@ def words_key(seed: int) -> tuple[int, int]:
     return divmod(_split_mix(_split_mix(seed >> 64) + seed % 2**64), _WORD)
 
 
+@functools.cache
+def _finalizer(xp: Any) -> list[tuple[Any, Any]]:
+    """Its shifts and factors. NumPy is twice as quick with arrays for operands as with numbers."""
+    number = functools.partial(np.array, dtype="uint32") if xp is np else np.uint32
+    return [(number(shift), number(factor)) for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))]
+
+
 def random_words(xp: Any, *, shape: tuple[int, ...], seed: int) -> Array:
     """The kernel of `oarlock.random_words`, for a module with NumPy's interface.
 
     Each key is added to the count, which then goes through MurmurHash3's finalizer. No two words are equal.
     """
     words = xp.arange(math.prod(shape), dtype="uint32")
+    *rounds, (last_shift, _) = _finalizer(xp)
     for key in words_key(seed):
         words += np.uint32(key)
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        for shift, factor in rounds:
             words ^= words >> shift
-            words *= np.uint32(factor)
-        words ^= words >> 16
+            words *= factor
+        words ^= words >> last_shift
     return words.view("int32").reshape(shape)
 
 

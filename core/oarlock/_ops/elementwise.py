@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 
 from oarlock._kernel.base.dims import Dim, larger
-from oarlock._kernel.base.dtypes import DType, DTypeLike, as_dtype, bool_, finfo, float32, is_float, is_narrow
+from oarlock._kernel.base.dtypes import DType, DTypeLike, as_dtype, bool_, finfo, float32, float64, is_float, is_narrow
 from oarlock._kernel.base.shapes import Requirement, Shape, Spec, broadcast_shapes
-from oarlock._kernel.base.state import overriding, thread
+from oarlock._kernel.base.state import overriding, process, thread
+from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir.op import Op, built_in
 from oarlock._kernel.ir.primitives import COPY, full_on
 from oarlock._kernel.ir.tensor import Tensor
@@ -24,6 +26,7 @@ from oarlock._ops.real_paddle import refuse_real_paddle
 
 if TYPE_CHECKING:
     from oarlock._kernel.ir.graph import GradientContext
+    from oarlock_hookspecs import Array
 
 Operand: TypeAlias = "Tensor | float | Dim | np.generic | np.ndarray[Any, Any]"
 Partial: TypeAlias = "Callable[[GradientContext, Tensor], Tensor] | None"
@@ -50,6 +53,11 @@ def operands(x: Operand, y: Operand, exact: bool = False) -> tuple[Tensor, Tenso
         dtype = promote(x.dtype, y.dtype, (not x.ndim, not y.ndim))
         other = float32 if exact and is_narrow(dtype) else dtype
         return x if x.dtype == dtype else cast(x, other), y if y.dtype == dtype else cast(y, other)
+    if (type(y) is float or type(y) is int) and isinstance(x, Tensor):
+        dtype, device = x._storage.spec.dtype, x._storage.device
+        if (dtype is float32 or dtype is float64) and not (thread.records or process.static_mode):
+            spec, array = _number(y or repr(y), dtype, device, process.plugin_stamp)
+            return x, Tensor._wrap(Storage(spec, array, device))
     if not isinstance(x, Tensor) and isinstance(y, Tensor):
         return operands(y, x, exact)[::-1]
     if not isinstance(x, Tensor) or not is_operand(y):
@@ -68,6 +76,13 @@ def operands(x: Operand, y: Operand, exact: bool = False) -> tuple[Tensor, Tenso
     if dtype.itemsize == 2 and exact and is_narrow(dtype) and not _fits_16_bits(number):
         dtype = float32
     return x, full_on(x._storage.device, Spec((), dtype), number)
+
+
+@functools.lru_cache(256)
+def _number(value: float | str, dtype: DType, device: str, plugins: int) -> tuple[Spec, Array]:
+    """An eager operand. A zero comes as text, since its two signs would be one key."""
+    storage = full_on(device, Spec((), dtype), float(value) if isinstance(value, str) else value)._storage
+    return storage.spec, storage.array
 
 
 def _fits_16_bits(number: object) -> bool:
@@ -313,7 +328,7 @@ def multiply(x: Operand, y: Operand) -> Tensor:
 def divide(x: Operand, y: Operand) -> Tensor:
     """`x / y`. Integers are divided as float32."""
     x, y = operands(x, y, True)
-    return binary(DIVIDE, x, y) if is_float(x.dtype) else DIVIDE(cast(x, float32), cast(y, float32))
+    return binary(DIVIDE, x, y) if is_float(x._storage.spec.dtype) else DIVIDE(cast(x, float32), cast(y, float32))
 
 
 @named

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from oarlock._kernel.base.dims import Dim
 from oarlock._kernel.base.dtypes import is_float
 from oarlock._kernel.base.shapes import Spec, element_count
-from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir import dispatch
-from oarlock._kernel.ir.tensor import Tensor
+from oarlock._kernel.ir.scope import Scope
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.plugins.manager import table
 from oarlock._ops.biased import BIASED_CONV
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.op import Op
     from oarlock_hookspecs import Array, Kernel
 
-_SMALL = 1 << 12  # elements; for less than this, the compiler is not even loaded
+_SMALL = 1 << 9  # elements; for less than this, the compiler is not even loaded
 _PLANS_KEPT = 128
 _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs have a batch axis
     "conv2d": 1,
@@ -71,11 +70,11 @@ def _planned_kernel(
     if plan is None:
         return None
 
+    shapes, scope = tuple(spec.shape for spec in specs), Scope()
+
     def kernel(*arrays: Array, **attributes: Any) -> Array:
-        # In storages of their own, since a feed counts as shared, and an update copies what is shared.
-        pairs = zip(specs, arrays, strict=True)
-        results = plan([Tensor._wrap(Storage(spec, array, place)) for spec, array in pairs])
-        return results[0]._storage.array if single else [result._storage.array for result in results]
+        results, _ = plan.run_arrays(arrays, shapes, scope)
+        return results[0] if single else results
 
     return kernel
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -113,10 +114,18 @@ def _nonzero_size_requirements(old: Shape, sizes: Sequence[Size]) -> list[Requir
 def reshape(x: Tensor, shape: Any, *more: Size) -> Tensor:
     """The same elements in another shape. One size may be -1 (the rest), and a 0 keeps that axis's size."""
     old = x.spec.shape
-    sizes = [
-        old[axis] if size == 0 and axis < len(old) else size
-        for axis, size in enumerate(as_sizes(shape) + as_sizes(more))
-    ]
+    if type(shape) in (list, tuple) and not more and {*map(type, (*old, *shape))} == {int}:
+        return _reshaped_view(x, _fixed_shape(old, tuple(shape)))
+    return _reshaped_view(x, *_new_shape(old, as_sizes(shape) + as_sizes(more)))
+
+
+@functools.lru_cache(1024)
+def _fixed_shape(old: Shape, asked: Shape) -> Shape:
+    return _new_shape(old, asked)[0]
+
+
+def _new_shape(old: Shape, asked: Sequence[Size]) -> tuple[Shape, Sequence[Requirement]]:
+    sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(asked)]
     requirements = _nonzero_size_requirements(old, sizes) if Dim in map(type, sizes) else ()
     if sizes.count(-1) == 1:
         # Sizes on both sides cancel first, which also serves empty tensors and sums of free sizes.
@@ -125,7 +134,7 @@ def reshape(x: Tensor, shape: Any, *more: Size) -> Tensor:
         if rest is None:
             raise ValueError(f"cannot reshape {list(old)} to {sizes}: no size fits the -1")
         sizes[sizes.index(-1)] = rest
-    return _reshaped_view(x, as_shape(sizes), requirements)
+    return as_shape(sizes), requirements
 
 
 @named

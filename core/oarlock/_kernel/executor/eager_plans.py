@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
     from oarlock._kernel.base.shapes import Spec
+    from oarlock._kernel.executor.plan import Plan
     from oarlock._kernel.ir.program import Node
 
     Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -29,7 +30,7 @@ _PLANNED_AT_ONCE = 4  # after this many plans, a key must recur before it is wor
 _RECURRENCES = 16
 
 
-def _compile(function: Function, specs: Sequence[Spec], place: str) -> Function | None:
+def _compile(function: Function, specs: Sequence[Spec], place: str) -> Plan | None:
     """`function` as a plan, or `None` unless the device's compiler takes all of it."""
     device, program = open_device(place), Program()
     if device.compiler is None:
@@ -45,20 +46,7 @@ def _compile(function: Function, specs: Sequence[Spec], place: str) -> Function 
     prepared = Executor(place).prepare(program, names, results)
     if any(step.kernel == device.backend.name for step in prepared.steps()):
         return None
-    plan = prepared._current()  # it stays so, since it has no hooks, and other plugins make another key
-
-    def run(inputs: Sequence[Tensor]) -> Any:
-        arrays, shapes = [], []
-        for tensor in inputs:
-            storage = tensor._storage
-            if storage.device != place or storage.value is not None:
-                return None
-            arrays.append(storage.share())
-            shapes.append(storage.spec.shape)
-        results, specs = plan.run_arrays(arrays, tuple(shapes), global_scope())
-        return results and list(map(Tensor._wrap, map(Storage, specs, results, itertools.repeat(place))))
-
-    return run
+    return prepared._current()  # it stays so, since it has no hooks, and other plugins make another key
 
 
 def _uses_any(op_names: Container[str], nodes: Iterable[Node], scratch: Program) -> bool:
@@ -80,7 +68,7 @@ class EagerPlans:
     """Plans for eager work that recurs, such as an optimizer's update. A copy or a pickle starts empty."""
 
     def __init__(self, maxsize: int = 8) -> None:
-        self._plans: LRU[Hashable, Function | None] = LRU(maxsize)
+        self._plans: LRU[Hashable, Plan | None] = LRU(maxsize)
         self._arrivals: LRU[Hashable, int] = LRU(maxsize)  # how often each key without a plan has come
         self._made = 0
 
@@ -106,20 +94,28 @@ class EagerPlans:
             if batch is not None and (joined := batch.run_with(function, plan, inputs)) is not None:
                 return joined
             run_deferred_ops()
-        return plan(inputs)
+        arrays, shapes = [], []
+        for tensor in inputs:
+            storage = tensor._storage
+            if storage.device != place or storage.value is not None:
+                return None
+            arrays.append(storage.share())
+            shapes.append(storage.spec.shape)
+        results, specs = plan.run_arrays(arrays, tuple(shapes), global_scope())
+        return results and list(map(Tensor._wrap, map(Storage, specs, results, itertools.repeat(place))))
 
     def _new_plan(
         self, key: Hashable, function: Function, inputs: Sequence[Tensor], place: str
-    ) -> Function | None:
+    ) -> Plan | None:
         if key not in self._plans and self._made >= _PLANNED_AT_ONCE:
             self._arrivals[key] = arrivals = self._arrivals.pop(key, 0) + 1
             if arrivals % _RECURRENCES:
                 return None
         return self.plan(key, function, [tensor.spec for tensor in inputs], place)
 
-    def plan(self, key: Hashable, function: Function, specs: Sequence[Spec], place: str) -> Function | None:
+    def plan(self, key: Hashable, function: Function, specs: Sequence[Spec], place: str) -> Plan | None:
         """The plan for `key`, compiled now if it is new; `None` if the device's compiler does not take it."""
-        plan: Function | None = self._plans.get(key)
+        plan: Plan | None = self._plans.get(key)
         if plan is None and key not in self._plans:
             plan = self._plans[key] = _compile(function, specs, place)
             self._made += 1

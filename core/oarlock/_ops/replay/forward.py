@@ -72,7 +72,7 @@ def _shortcut(op: Op, count: int) -> ops.Shortcut:
         tensors=each("t#"),
         storages=each("s# = t#._storage", "; "),
         specs=each("s#.spec"),
-        arrays=each("a# = s#.array", "; "),
+        arrays=each("a# = s#.share()" if "view" in op.traits else "a# = s#.array", "; "),
         # A symbolic tensor has no array.
         unusual=each("a# is None or s#.device != place", " or ").replace(" or s0.device != place", ""),
         stopped=each("t#.stop_gradient", " and "),
@@ -88,7 +88,7 @@ class _Shortcuts(dict[tuple["Op", int], "ops.Shortcut"]):
         op, count = key
         if BUILT_IN.get(op.name) is not op or not 0 < count <= _MOST_INPUTS:
             return ops.no_shortcut
-        is_usual = op.traits.isdisjoint(("view", "random", "data_sized"))
+        is_usual = op.traits.isdisjoint(("random", "data_sized"))
         return self.setdefault(key, _shortcut(op, count) if is_usual else ops.no_shortcut)
 
 

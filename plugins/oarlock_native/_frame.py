@@ -50,13 +50,12 @@ class Frame:
         self._variables: Variables | None = None
 
         # The arrays that are new on every run are kept in a list: the inputs, and then the fresh results.
-        self._offsets, distinct = self._numbers.data, resolve(schedule.shapes, sizes)
-        shapes, count = [distinct[index] for index in schedule.passing_shapes], len(schedule.segment.inputs)
-        self._passing = [
-            (index, value, shapes[index], value.spec.dtype, lowered.passing[index])
-            for index, value in enumerate([*schedule.segment.inputs, *schedule.fresh])
+        offsets, distinct = self._numbers.data, resolve(schedule.shapes, sizes)
+        passing = [
+            (distinct[kind], value.spec.dtype, [(place, offsets[place]) for place in places], value)
+            for value, kind, places in zip(schedule.passing, schedule.passing_shapes, lowered.passing, strict=True)
         ]
-        self._fresh = [(shape, dtype) for _, _, shape, dtype, _ in self._passing[count:]]
+        self._inputs, self._fresh = passing[: len(schedule.segment.inputs)], passing[len(schedule.segment.inputs) :]
 
     def _arena_addresses(self, start: int) -> NDArray[np.int64]:
         return self.lowered.arena_offsets.evaluate(self._values) + (start + THREAD_SCRATCH_BYTES)
@@ -71,19 +70,23 @@ class Frame:
         self, inputs: Sequence[Any], memory: NDArray[Any], start: int, after_step: Callable[[], None] | None
     ) -> list[NDArray[Any]]:
         """`memory` is at the address `start`, and has at least `self.bytes`."""
-        lowered, words, offsets = self.lowered, self._words_view, self._offsets
+        lowered, words = self.lowered, self._words_view
         if start != self._start or lowered.variables is not self._variables:
             self._point(start, lowered.variables)
-        arrays = [*inputs]
-        for shape, dtype in self._fresh:
-            arrays.append(np.empty(shape, dtype))
-        for index, value, shape, dtype, places in self._passing:
-            array = arrays[index] = np.asarray(arrays[index], None, "C")
+        arrays: list[NDArray[Any]] = []
+        for shape, dtype, places, value in self._inputs:
+            array = np.asarray(inputs[len(arrays)], None, "C")
             if array.shape != shape or array.dtype is not dtype:
                 as_declared(array, value, shape)
+            arrays.append(array)
             address = address_of(array)
-            for place in places:
-                words[place] = address + offsets[place]
+            for place, offset in places:
+                words[place] = address + offset
+        for shape, dtype, places, _ in self._fresh:
+            arrays.append(array := np.empty(shape, dtype))
+            address = address_of(array)
+            for place, offset in places:
+                words[place] = address + offset
         try:
             position = 0
             for stop in self._stops if after_step is None else lowered.commands.step_ends:

@@ -264,12 +264,13 @@ class Optimizer(abc.ABC):
         if not self._groups:
             self._recorded |= dict.fromkeys(parameters)
         groups = self._by_group(params_grads)
+        pure_options = not self._asks_user and are_pure(self, "update", "rate_for", "options_for")
         with updating():
             notify("oarlock_optimizer_step_pre", optimizer=self, parameters=parameters)
             for options, pairs in groups:
                 clipped = list(options["grad_clip"](pairs)) if options["grad_clip"] else pairs
-                if is_eager and clipped and are_pure(self, "update", "rate_for"):
-                    self._update_together(clipped, options)
+                if is_eager and clipped and (pure_options or are_pure(self, "update", "rate_for")):
+                    self._update_together(clipped, options, pure_options)
                 else:
                     for parameter, grad in clipped:
                         self._update(parameter, grad, self.options_for(parameter, options))
@@ -284,10 +285,10 @@ class Optimizer(abc.ABC):
             found.setdefault(id(options), (options, []))[1].append((parameter, grad))
         return found.values()
 
-    def _update_together(self, pairs: Pairs, group: Options) -> None:
+    def _update_together(self, pairs: Pairs, group: Options, pure_options: bool) -> None:
         """Those eager updates that are known to be pure run as one compiled plan."""
         plans = self._plans.get(pairs[0][0], self._ungrouped_plans)
-        sources = None if self._asks_user or not are_pure(self, "options_for") else update_sources(pairs)
+        sources = update_sources(pairs) if pure_options else None
         sources = sources and [*sources, *group.values()]  # all that `options_for` and `plan_key` then read
         last_sources, key, waiting = plans.last
         if sources is not None and sources == last_sources:

@@ -128,7 +128,7 @@ class Backward:
         self._add(gradients)
         if not self.is_outermost:
             return
-        if has_end_hooks(() if self.owns_gradients else self.updated.values()):
+        if _has_final_hooks() or (not self.owns_gradients and has_reduce_hooks(self.updated.values())):
             # A backward inside a hook may reach more leaves.
             while rest := [key for key in self.updated if key not in self.reduced]:
                 self._run_reduce_hooks(rest)
@@ -181,7 +181,11 @@ def has_reduce_hooks(leaves: Iterable[Tensor]) -> bool:
 
 def has_end_hooks(leaves: Iterable[Tensor]) -> bool:
     """Whether any reduce or final hook waits for a backward that reaches `leaves`."""
-    return bool(thread.final_hooks or implementations("oarlock_backward_final")) or has_reduce_hooks(leaves)
+    return _has_final_hooks() or has_reduce_hooks(leaves)
+
+
+def _has_final_hooks() -> bool:
+    return bool(thread.final_hooks or implementations("oarlock_backward_final"))
 
 
 def has_leaf_hooks(leaves: Sequence[Tensor]) -> bool:

@@ -105,6 +105,12 @@ class Plan:
         others = (one for one in program.all_parameters() if one._storage.value)
         self._unreached = frozenset(map(id, others)) - frozenset(map(id, program._leaves or ()))
         self._bindings: LRU[tuple[object, ...], _Binding] = LRU(64)
+        # For a plan that is one call: where its inputs are among the feeds, and the fetches among its results.
+        self._direct: tuple[list[int], list[int]] | None = None
+        if len(self._steps) == 1 and self._hooked_leaves is None and not nodes[0].dynamic_dims:
+            only = self._steps[0].segment
+            if all(value in only.outputs and not shared for value, shared in self._fetches):
+                self._direct = [*map(self._feeds.index, only.inputs)], [*map(only.outputs.index, fetches)]
 
     def _compile(self, nodes: Sequence[Node], fetches: Sequence[Value]) -> list[_Step]:
         device = self._device
@@ -183,8 +189,14 @@ class Plan:
                     self._stretching = Plan(*self._request, stretches=True)
                 return self._stretching.run_arrays(given, key, scope)
             binding = self._bind(key, sizes, sources, 0)
-        state, arrays = self._variables.bind(scope), dict(zip(self._feeds, given))  # noqa: B905  # it is quicker
+        state = self._variables.bind(scope)
+        if self._direct is not None and process.timeline is None:
+            inputs, fetches = self._direct
+            made = binding.runners[0][0]([*map(given.__getitem__, inputs)], state)
+            self._variables.expire_views(state)
+            return [*map(made.__getitem__, fetches)], binding.specs
 
+        arrays = dict(zip(self._feeds, given, strict=True))
         if self._hooked_leaves is None:
             binding = self._run_steps(key, binding, arrays, state)
         else:

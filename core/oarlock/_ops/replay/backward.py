@@ -35,6 +35,12 @@ if TYPE_CHECKING:
 _new = object.__new__
 
 
+def _record_once(node: GradientContext, kinds: object, place: str) -> Rule | None:
+    assert node._call is not None
+    rules: dict[object, Rule | None] = node._call.rules
+    return rules[kinds] if kinds in rules else rules.setdefault(kinds, _record(node, place))
+
+
 def _record(node: GradientContext, place: str) -> Rule | None:
     rule, context, recorder = node._op.gradient, copy.copy(node), Recorder(place)
     if rule is None:
@@ -99,9 +105,8 @@ def _walk_on_arrays(walk: engine.Walk, edge: Result, grad: Array, place: str) ->
         if call is None or node._hooks or node._order < plugins_changed:
             break
         kinds = (*map(type, node._edges),)  # they say which gradients are needed
-        if kinds not in call.rules:
-            call.rules[kinds] = _record(node, place)
-        if (rule := call.rules[kinds]) is None:
+        rule = call.rules.get(kinds) or _record_once(node, kinds, place)
+        if rule is None:
             break
         answer = rule(node, grad) if call.is_single else _of_several(rule, edge, grad, pending, waiting)
         if answer is None:

@@ -194,13 +194,13 @@ def binary_cross_entropy_with_logits(
 
 def _classes(input: Tensor, label: Tensor) -> Tensor:
     """Integer labels in the shape of `input` without its last axis."""
+    if isinstance(label, Tensor) and label.spec == (input.spec.shape[:-1], oarlock.int64):
+        return label
     if not isinstance(label, Tensor) or label.dtype.kind not in "iu":
         given = label.dtype if isinstance(label, Tensor) else type(label).__name__
         raise TypeError(
             f"label must be a Tensor of integer classes, not {given}; for probabilities set soft_label"
         )
-    if label.spec == (input.spec.shape[:-1], oarlock.int64):
-        return label
     has_column = label.ndim == input.ndim and label.spec.shape[-1] == 1
     classes = (label.squeeze(-1) if has_column else label).astype("int64")
     if not _alike(classes.shape, input.shape[:-1]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,19 +22,16 @@ _CANNOT_WARN = {"broadcast_to", "copy", "reshape", "slice", "split", "transpose"
 # NumPy keeps its error state in a context variable. Entering a ready context costs a tenth of `np.errstate`.
 _IGNORING_ERRORS = contextvars.Context()
 _IGNORING_ERRORS.run(np.seterr, all="ignore")
-_new_context = _IGNORING_ERRORS.copy
 
 
 def _without_fp_warnings(kernel: Kernel) -> Kernel:
     """Overflow and 0/0 give inf and NaN without a warning, as on every other device."""
-    # A copy, since only one thread at a time may be inside a context.
-    return _marked(lambda *arrays, **attributes: _new_context().run(kernel, *arrays, **attributes), kernel)
 
+    def quiet(*arrays: Any, **attributes: Any) -> Any:
+        context = _IGNORING_ERRORS.copy()  # only one thread at a time may be inside a context
+        return context.run(kernel, *arrays, **attributes) if attributes else context.run(kernel, *arrays)
 
-def _marked(kernel: Kernel, bare: Kernel) -> Kernel:
-    """So that several kernels in a row can share one context."""
-    vars(kernel)["wrapping"] = kernel, _without_fp_warnings, bare
-    return kernel
+    return quiet
 
 
 def _first_occurrences(x: Array) -> Array:
@@ -46,14 +42,14 @@ def _first_occurrences(x: Array) -> Array:
 class NumpyBackend:
     name = "numpy"
     device = "cpu"
+    wrap = staticmethod(_without_fp_warnings)
 
     def __init__(self) -> None:
         general = array_kernels(np)
+        self.bare_kernels = general | small_kernels(general)
         self.kernels = {
-            name: _marked(functools.partial(kernel), kernel)
-            if name in _CANNOT_WARN
-            else _without_fp_warnings(kernel)
-            for name, kernel in (general | small_kernels(general)).items()
+            name: kernel if name in _CANNOT_WARN else _without_fp_warnings(kernel)
+            for name, kernel in self.bare_kernels.items()
         } | {"first_mentions": _first_occurrences}
 
     def from_numpy(self, array: NDArray[Any]) -> Array:

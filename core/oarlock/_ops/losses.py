@@ -1,4 +1,4 @@
-"""Softmax cross-entropy with integer labels, as one eager op."""
+"""The commonest losses, each as one eager op. A Program records their parts."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from oarlock._kernel.base.dtypes import int64
 from oarlock._kernel.base.shapes import Spec
 from oarlock._kernel.ir.op import Op, built_in
-from oarlock._ops.elementwise import where
+from oarlock._ops.elementwise import floating, square, where
 from oarlock._ops.gathering import ONE_HOT
+from oarlock._ops.maths import exp, log1p, sigmoid
 from oarlock._ops.precision import in_float32
 from oarlock._ops.reduction import LOG_SOFTMAX, SOFTMAX
 
@@ -70,3 +71,55 @@ CROSS_ENTROPY_GRAD = built_in(
         decomposition=_decompose_cross_entropy_grad,
     )
 )
+
+
+def _infer_each(input: Spec, label: Spec) -> Spec:
+    if input.shape != label.shape:
+        raise ValueError(f"an input of {input} needs a label of the same shape, not {label}")
+    return floating(input, label)
+
+
+def _squared_error_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+    input = context.input(0)
+    of_input = (input - context.input(1)) * (grad * (2 / max(input.size, 1)))
+    return [of_input, -of_input if context.needs(1) else None]
+
+
+MEAN_SQUARED_ERROR = built_in(
+    Op(
+        "oarlock.mean_squared_error",
+        lambda input, label: Spec((), _infer_each(input, label).dtype),
+        _squared_error_gradient,
+        saves="copies",
+        traits={"inlined"},
+        decomposition=lambda input, label: square(input - label).mean(),
+    )
+)
+
+
+def _decompose_logistic_loss(logit: Tensor, label: Tensor) -> Tensor:
+    """Without overflow, and with the right gradient at zero."""
+    against = -logit
+    positive = where(against > 0, against, 0) + log1p(exp(where(against > 0, -against, against)))
+    return logit * (1 - label) + positive
+
+
+def _logistic_loss_gradient(context: GradientContext, grad: Tensor) -> list[Tensor | None]:
+    against = -context.input(0)
+    return [
+        grad * (1 - context.input(1) - sigmoid(against)) if context.needs(0) else None,
+        grad * against if context.needs(1) else None,
+    ]
+
+
+LOGISTIC_LOSS = built_in(
+    Op(
+        "oarlock.logistic_loss",
+        _infer_each,
+        _logistic_loss_gradient,
+        saves="copies",
+        traits={"inlined"},
+        decomposition=_decompose_logistic_loss,
+    )
+)
+"""The binary cross-entropy of each logit's sigmoid."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from oarlock._kernel.base.dtypes import float32, is_float, is_narrow
-from oarlock._kernel.ir.op import Op
+from oarlock._kernel.ir.op import Op, built_in
 from oarlock._kernel.ir.tensor import Tensor
 from oarlock._ops.arguments import named
 from oarlock._ops.creation import zeros_like
@@ -99,6 +99,22 @@ RELU = define(
     selects=True,
     saves="outputs",
     decomposition=lambda x: maximum(x, 0),
+)
+
+
+def _leaked(x: Tensor, values: Tensor, slope: float) -> Tensor:
+    return where(x < 0, values * slope, values)
+
+
+LEAKY_RELU = built_in(
+    Op(
+        "oarlock.leaky_relu",
+        floating,
+        lambda c, g: [_leaked(c.input(0), g, **c.attributes)],
+        saves="copies",
+        traits={"inlined"},
+        decomposition=lambda x, *, slope: _leaked(x, x, slope),
+    )
 )
 
 

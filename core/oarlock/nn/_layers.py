@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import oarlock
-from oarlock.extension.ops import require_choice
+from oarlock import Tensor
+from oarlock.extension.ops import find_op, require_choice
 from oarlock.extension.training import Layer
 from oarlock.nn import functional
 from oarlock.nn.functional._basic import check_dropout, padding_row
@@ -14,8 +15,9 @@ from oarlock.nn.initializer import Constant
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from oarlock import Tensor
     from oarlock.nn.initializer import AttrLike
+
+_LINEAR = find_op("linear")
 
 
 class Linear(Layer):
@@ -34,6 +36,8 @@ class Linear(Layer):
         self.bias = self.create_parameter([out_features], bias_attr, is_bias=True)
 
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and self.bias is not None and input.ndim > 1:
+            return _LINEAR(input, self.weight, self.bias)  # the usual case, two calls sooner
         return functional.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:

@@ -18,7 +18,7 @@ from oarlock._kernel.ir.modes import recording_program
 from oarlock._kernel.ir.primitives import full_on
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterable, Sequence
+    from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.tensor import Tensor
@@ -115,6 +115,8 @@ class Walk(Backward):
     hooks_all = False  # whether every leaf may have hooks
     fires_early = False  # whether a leaf's hooks fire as soon as its gradient is complete
     first_uses: dict[int | None, int] | None = None
+    cut: Container[Hashable] = ()  # the edges that count as constants
+    leading: set[GradientContext] | None = None  # the ops that lead to a target
 
     def __init__(
         self, *, retain_graph: bool, create_graph: bool, targets: set[Hashable] | None = None
@@ -126,8 +128,6 @@ class Walk(Backward):
         self.spent = thread.trace.spent if thread.trace and not retain_graph else None
         self.end = record_backward_end if self.recording else Backward.finish
         self.targets = targets
-        self.cut: set[Hashable] = set()
-        self.leading: set[GradientContext] | None = None
         self.waiting: list[tuple[int, GradientContext]] = []
         self.sums: dict[GradientContext, list[Tensor | None]] = {}
         self.leaves: dict[int, tuple[Tensor, Tensor]] = {}

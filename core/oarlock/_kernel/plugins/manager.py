@@ -123,15 +123,11 @@ def notify(hook: str, **arguments: object) -> None:
             for one in found:
                 thread.trace.reach.add(one.function, describe_plugin(one))
         try:
-            direct = (
-                None
-                if len(found) > 1 or process.plugins is None or process.plugins.is_monitored
-                else found[0]
-            )
-            if direct is None or direct.wrapper or direct.hookwrapper:
+            first, manager = found[0], process.plugins
+            if len(found) > 1 or first.wrapper or first.hookwrapper or not manager or manager.is_monitored:
                 getattr(get_plugin_manager().hook, hook)(**arguments)
-            else:  # pluggy would cost as much as an optimizer's update of a small model
-                direct.function(*map(arguments.__getitem__, direct.argnames))
+            else:  # pluggy would cost as much as the update of a small model
+                first.function(*map(arguments.__getitem__, first.argnames))
         except Exception as error:
             plugins = ", ".join(describe_plugin(one) for one in found)
             error.add_note(f"raised in the hook {hook}, which is implemented by {plugins}")

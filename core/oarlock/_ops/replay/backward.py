@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from oarlock._kernel.ir.primitives import full_on
 from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.manager import table
 from oarlock._ops.elementwise import ADD
-from oarlock._ops.replay.recording import Placeholder, Recorder, shares_memory
+from oarlock._ops.replay.recording import Placeholder, Recorder, shares_memory, wrapping
 from oarlock._ops.replay.source import generated
 
 if TYPE_CHECKING:
@@ -72,8 +73,12 @@ def _record(node: GradientContext, place: str) -> Rule | None:
         triples[node._leads_to_leaf(at)] += f"(edges[{at}], spec{at}, {name}), "
     lines += [*body.lines, "edges = node._edges", f"return ({triples[True]}), ({triples[False]})"]
     bound = body.bound | {f"spec{at}": specs[at] for at in wanted}
-    replay: Rule = body.wrap(generated("\n    ".join(lines), bound))
-    return replay
+    return generated("\n    ".join(lines), bound)
+
+
+def _start(place: str, spec: Spec) -> tuple[Callable[..., dict[Result, Array]], Array]:
+    """The walk for a device, and a loss's own gradient."""
+    return wrapping(place)[0](_walk_on_arrays), full_on(place, spec, 1)._storage.array
 
 
 def _run(walk: engine.Walk, roots: Sequence[tuple[Tensor, Tensor | None]]) -> None:
@@ -84,8 +89,9 @@ def _run(walk: engine.Walk, roots: Sequence[tuple[Tensor, Tensor | None]]) -> No
     if not is_loss or origin is None or origin[0]._call is None:
         walk.run(roots)
         return
-    one = table(("one", place, spec), lambda: full_on(place, spec, 1)._storage.array)
-    if pending := _walk_on_arrays(walk, origin, one, place):
+    key = ("backward", place, spec)
+    on_arrays, one = process.tables.get(key) or table(key, functools.partial(_start, place, spec))
+    if pending := on_arrays(walk, origin, one, place):
         for (node, index), array in pending.items():
             walk._accumulate((node, index), Tensor._wrap(Storage(node._output_specs[index], array, place)))
         walk.run(())

@@ -34,11 +34,10 @@ def run(inputs, attributes):
     if {unusual} or not call.is_plain:
         return None
     differentiable = not ({stopped}) and thread.grad_enabled
-    if differentiable and op.gradient is None:
-        return None
-    output, spec = new(Tensor), call.output_specs[0]
+    {without_rule}
+    output = new(Tensor)
     array = call.kernel({operands}, **attributes) if attributes else call.kernel({operands})
-    output._storage = result = Storage(spec, array, place)
+    output._storage = result = Storage(call.output_specs[0], array, place)
     if differentiable and call.gives_float:
         node = GradientContext()
         node.attributes = attributes
@@ -76,6 +75,7 @@ def _shortcut(op: Op, count: int) -> ops.Shortcut:
         # A symbolic tensor has no array.
         unusual=each("a# is None or s#.device != place", " or ").replace(" or s0.device != place", ""),
         stopped=each("t#.stop_gradient", " and "),
+        without_rule="if differentiable: return None" if op.gradient is None and op.decomposition else "",
         operands=each("a#"),
         edges=each("None if t#.stop_gradient else t#._origin or t#"),
         saving="; ".join(saving),
@@ -86,9 +86,9 @@ def _shortcut(op: Op, count: int) -> ops.Shortcut:
 class _Shortcuts(dict[tuple["Op", int], "ops.Shortcut"]):
     def __missing__(self, key: tuple[Op, int]) -> ops.Shortcut:
         op, count = key
-        if BUILT_IN.get(op.name) is not op or not 0 < count <= _MOST_INPUTS:
+        if BUILT_IN.get(op.name) is not op or count > _MOST_INPUTS:
             return ops.no_shortcut
-        is_usual = op.traits.isdisjoint(("random", "data_sized"))
+        is_usual = count and op.traits.isdisjoint(("random", "data_sized"))
         return self.setdefault(key, _shortcut(op, count) if is_usual else ops.no_shortcut)
 
 

@@ -9,6 +9,8 @@ from oarlock._kernel.base.state import overriding, thread
 from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir import dispatch
 from oarlock._kernel.ir.tensor import Tensor
+from oarlock._kernel.plugins.backends import BUILT_IN, Device, open_device
+from oarlock._kernel.plugins.manager import table
 from oarlock._ops.replay.source import generated
 
 if TYPE_CHECKING:
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
     from oarlock._kernel.ir.op import Op
     from oarlock_hookspecs import Kernel
+
+    Wrapping = tuple[Callable[[Kernel], Kernel], Mapping[int, Kernel]]
 
 # Replays are cached for thousands of shapes, so each must stay small.
 _MOST_CALLS = 256
@@ -49,7 +53,6 @@ class Body(NamedTuple):
     lines: list[str]
     bound: dict[str, object]  # the kernels, attributes and constants that they name
     results: list[str]
-    wrap: Callable[[Any], Any]  # what the function must be passed through
 
 
 class _KernelCall(NamedTuple):
@@ -99,31 +102,35 @@ class Recorder:
         return storage
 
     def body(self, inputs: Sequence[Storage], results: Sequence[Storage]) -> Body:
-        """The calls as source, in which the inputs are `v0`, `v1` and so on."""
+        """The calls as source, in which the inputs are `v0`, `v1` and so on. It must run wrapped."""
         last_use = {one: index for index, call in enumerate(self._calls) for one in call.operands}
         last_use |= dict.fromkeys(results, -1)
         constants = [one for one in last_use if not isinstance(one, Placeholder)]
         made = [one for call in self._calls for one in call.results]
         names = {one: f"v{number}" for number, one in enumerate([*inputs, *constants, *made])}
         bound: dict[str, object] = {names[one]: one.array for one in constants}
-        # A wrapper that all the kernels share is put once around them all.
-        parts = [_unwrapped(call.kernel) for call in self._calls]
-        wrappers, lines = {wrapper for wrapper, _ in parts}, []
-        wrapper = wrappers.pop() if len(wrappers) == 1 else None
+        lines, (_, bare) = [], wrapping(self._place)
         for index, (kernel, attributes, operands, outputs, is_single) in enumerate(self._calls):
-            bound[f"k{index}"] = kernel if wrapper is None else parts[index][1]
+            bound[f"k{index}"] = bare.get(id(kernel), kernel)
             bound |= {f"k{index}_{name}": value for name, value in attributes.items()}
             arguments = [*map(names.__getitem__, operands), *(f"{one}=k{index}_{one}" for one in attributes)]
             targets = ", ".join(map(names.__getitem__, outputs))
             lines.append(f"{targets if is_single else f'[{targets}]'} = k{index}({', '.join(arguments)})")
             finished = [one for one in dict.fromkeys(operands) if last_use[one] == index]
             lines += [f"del {names[one]}" for one in finished if one in made]
-        return Body(lines, bound, [names[one] for one in results], wrapper or (lambda function: function))
+        return Body(lines, bound, [names[one] for one in results])
 
 
-def _unwrapped(kernel: Kernel) -> tuple[Any, Any]:
-    made, wrapper, bare = getattr(kernel, "wrapping", (None, None, None))
-    return (wrapper, bare) if made is kernel else (None, kernel)  # `functools.wraps` copies the attribute
+def wrapping(place: str) -> Wrapping:
+    """What the backend wraps each kernel in, which may go once around a replay; and by id, the bare kernels."""
+    return table(("wrapping", place), lambda: _find_wrapping(open_device(place)))
+
+
+def _find_wrapping(device: Device) -> Wrapping:
+    backend: Any = device.backend
+    if not hasattr(backend, "bare_kernels") or not device.added.isdisjoint(BUILT_IN):
+        return (lambda function: function), {}
+    return backend.wrap, {id(backend.kernels[name]): bare for name, bare in backend.bare_kernels.items()}
 
 
 def shares_memory(results: Sequence[Storage], inputs: Sequence[Storage]) -> bool:
@@ -144,11 +151,11 @@ def _replayed_kernel(
         return None
     if shares_memory(results, inputs):
         return None
-    lines, bound, names, wrap = recorder.body(inputs, results)
+    lines, bound, names = recorder.body(inputs, results)
     heading = f"def run({''.join(f'v{number}, ' for number in range(len(inputs)))}**attributes):"
     ending = f"return {names[0]}" if is_single else f"return [{', '.join(names)}]"
-    kernel: Kernel = wrap(generated("\n    ".join([heading, *lines, ending]), bound))
-    return kernel
+    wrap, _ = wrapping(place)
+    return wrap(generated("\n    ".join([heading, *lines, ending]), bound))
 
 
 dispatch.replayed_kernel = _replayed_kernel

@@ -9,6 +9,7 @@ from oarlock import Tensor, where
 from oarlock.extension.ops import DTypeLike, Op, find_op, in_float32, is_narrow, named, require_choice
 
 _RELU, _GELU, _SOFTMAX, _LOG_SOFTMAX = map(find_op, ("relu", "gelu", "softmax", "log_softmax"))
+_LEAKY_RELU = find_op("oarlock.leaky_relu")
 
 
 def _clipped(x: Tensor, low: float, high: float) -> Tensor:
@@ -37,6 +38,8 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
 @named
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`negative_slope * x` where `x` is negative, and `x` elsewhere."""
+    if type(negative_slope) is float and negative_slope and isinstance(x, Tensor) and x.dtype == oarlock.float32:
+        return _LEAKY_RELU(x, slope=negative_slope)
     return where(x < 0, x * negative_slope, x)
 
 

@@ -13,6 +13,7 @@ from oarlock.nn.functional._basic import label_smooth
 from oarlock.nn.functional._normalisation import cosine_similarity
 
 _ONE_HOT, _GATHER, _CROSS_ENTROPY = map(find_op, ("one_hot", "gather", "cross_entropy"))
+_SQUARED_ERROR, _LOGISTIC_LOSS = map(find_op, ("oarlock.mean_squared_error", "oarlock.logistic_loss"))
 _WIDE_FLOATS = (oarlock.float32, oarlock.float64)
 
 
@@ -31,6 +32,12 @@ def _same_shape(input: Tensor, label: Tensor) -> Tensor:
     if not _alike(input.shape, list(label.shape)):
         raise ValueError(f"the input has shape {input.shape}, but the label {list(label.shape)}; reshape one")
     return _held_to(label, input.spec.shape)
+
+
+def _are_plain(input: Tensor, label: Tensor) -> bool:
+    """Whether an op can take them as they are."""
+    are_tensors = isinstance(input, Tensor) and isinstance(label, Tensor)
+    return are_tensors and (spec := input.spec) == label.spec and spec.dtype in _WIDE_FLOATS
 
 
 def _held_to(label: Tensor, shape: tuple[Size, ...]) -> Tensor:
@@ -56,6 +63,8 @@ def square_error_cost(input: Tensor, label: Tensor) -> Tensor:
 @in_float32(like="sum")
 def mse_loss(input: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """The squared error."""
+    if reduction == "mean" and _are_plain(input, label):
+        return _SQUARED_ERROR(input, label)
     return _reduced(oarlock.square(input - _same_shape(input, label)), reduction)
 
 
@@ -186,9 +195,12 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(logit)`, safe for large logits. `pos_weight` scales label 1."""
-    positive = log_one_plus_exp(-logit)
-    losses = logit * (1 - _same_shape(logit, label))
-    losses = losses + (positive if pos_weight is None else positive * ((pos_weight - 1) * label + 1))
+    if pos_weight is None and _are_plain(logit, label):
+        losses = _LOGISTIC_LOSS(logit, label)
+    else:
+        positive = log_one_plus_exp(-logit)
+        losses = logit * (1 - _same_shape(logit, label))
+        losses = losses + (positive if pos_weight is None else positive * ((pos_weight - 1) * label + 1))
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 

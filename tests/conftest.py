@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import oarlock
+from oarlock._model.jit.batch import Batch
 
 pytest_plugins = ["pytester"]
 
@@ -59,6 +60,7 @@ def _cached_kernels(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _isolated(oarlock_plugins, monkeypatch):
     monkeypatch.setenv("OARLOCK_ALWAYS_SPARSE", "1")  # so that small layers test the sparse kernels
+    monkeypatch.setattr(Batch, "small", -1)  # and so that reruns defer small ops
     oarlock.seed(0)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 import oarlock
-from oarlock.extension.ops import converting_inputs, is_float, require_choice
+from oarlock.extension.ops import converting_inputs, find_op, is_float, require_choice
 from oarlock_amp._lists import OpLists
 
 if TYPE_CHECKING:
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     from oarlock import Tensor
     from oarlock.extension.ops import DTypeLike, Op
+
+_CAST = find_op("cast")
+_DEFAULT_LISTS = OpLists()
 
 
 def narrow_dtype(dtype: DTypeLike) -> Any:
@@ -32,22 +35,28 @@ class _Policy:
     promotes: bool
 
     def __call__(self, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        floats = [tensor for tensor in inputs if is_float(tensor.dtype)]
-        if op.name in ("cast", "copy") or not floats or any(one.dtype == oarlock.float64 for one in floats):
+        if op.name in ("cast", "copy"):
+            return inputs
+        dtypes = [tensor.dtype for tensor in inputs]
+        floats = set(filter(is_float, dtypes))
+        if not floats or oarlock.float64 in floats:
             return inputs
         if op.name in self.lists.black:
             wanted = oarlock.float32
         elif op.name in self.lists.white or not self.promotes:
             wanted = self.dtype
         else:
-            dtypes = {self._counts_as(tensor) for tensor in floats}
-            wanted = dtypes.pop() if len(dtypes) == 1 else oarlock.float32
-        return [tensor.astype(wanted) if is_float(tensor.dtype) else tensor for tensor in inputs]
+            counted = floats
+            if self.narrows_parameters:
+                counted = {self._counts_as(tensor) for tensor in inputs if tensor.dtype in floats}
+            wanted = next(iter(counted)) if len(counted) == 1 else oarlock.float32
+        return [
+            _CAST(tensor, dtype=wanted) if dtype != wanted and dtype in floats else tensor
+            for tensor, dtype in zip(inputs, dtypes, strict=True)
+        ]
 
     def _counts_as(self, tensor: Tensor) -> Any:
-        return (
-            self.dtype if self.narrows_parameters and isinstance(tensor, oarlock.Parameter) else tensor.dtype
-        )
+        return self.dtype if isinstance(tensor, oarlock.Parameter) else tensor.dtype
 
 
 @contextmanager
@@ -72,7 +81,8 @@ def auto_cast(
         use_promote: If false, "O2" runs an op in 16 bits even if one of its inputs is float32.
     """
     require_choice("level", level, "O0", "O1", "O2")
-    lists = OpLists(custom_white_list, custom_black_list)
+    is_custom = custom_white_list is not None or custom_black_list is not None
+    lists = OpLists(custom_white_list, custom_black_list) if is_custom else _DEFAULT_LISTS
     policy = _Policy(narrow_dtype(dtype), lists, level == "O2", use_promote or level != "O2")
     with converting_inputs(policy if enable and level != "O0" else None):
         yield

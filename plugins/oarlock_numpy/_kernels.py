@@ -21,7 +21,6 @@ _ACCUMULATING = (
     "matmul linear conv2d conv2d_input_grad conv2d_weight_grad fold max_pool2d_grad scatter_add sum mean "
     "cumsum cumprod softmax log_softmax cross_entropy cross_entropy_grad sigmoid erf pow oarlock.dropout"
 )
-_NARROW = ("float16", "bfloat16")
 _INTEGERS = {2: "i2", 4: "i4", 8: "i8"}
 
 
@@ -42,7 +41,7 @@ def _in_float32(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def widened(*arrays: Array, **attributes: Any) -> Array:
         dtype = arrays[0].dtype
-        if dtype.itemsize != 2 or dtype.name not in _NARROW:
+        if dtype.itemsize != 2 or dtype.kind in "iu":
             return kernel(*arrays, **attributes)
         wide = [array.astype("float32") if array.dtype == dtype else array for array in arrays]
         return kernel(*wide, **attributes).astype(dtype)

@@ -78,6 +78,13 @@ def test_small_ops_and_vectors_stay_on_the_backend():
     assert not plans()
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(15, []), (16, ["layer_norm", "gelu"])])
+def test_ops_of_many_passes_are_planned_from_a_few_hundred_elements(rows, expected):
+    x = oarlock.to_tensor(normal(rows, 32))
+    assert_close(F.gelu(F.layer_norm(x, 32)), F.gelu(F.layer_norm(x.astype("float64"), 32)))
+    assert planned() == expected
+
+
 def test_without_a_compiler_the_bits_are_numpys():
     x, y = normal(100, 101), normal(101, 102)
     with without_plugin("native"):

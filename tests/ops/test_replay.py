@@ -1,5 +1,6 @@
 """The shortcuts for recurring eager ops give the bits, errors and hook calls of the general path."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import op_cases
 from helpers import assert_close, leaf, mlp, normal
 from oarlock import nn
 from oarlock._kernel.autograd import engine
-from oarlock._kernel.ir import dispatch, op
+from oarlock._kernel.ir import dispatch
 from oarlock.extension import isolated
 from oarlock.nn import functional as F
 
@@ -25,7 +26,7 @@ def without_shortcuts(function):
     with isolated(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "run_unhooked", engine.Walk.run)
         patch.setattr(dispatch, "replayed_kernel", lambda *call: None)
-        patch.setattr(op, "shortcuts", defaultdict(lambda: op.no_shortcut))
+        patch.setattr(dispatch, "shortcuts", defaultdict(lambda: dispatch.no_shortcut))
         return function()
 
 
@@ -184,3 +185,21 @@ def test_threads_share_replays():
         found = list(pool.map(gradient, range(100)))
     for seed, one in enumerate(found):
         assert_close(one, gradient(seed), 0)
+
+
+def test_a_number_keeps_the_sign_of_its_zero():
+    x = oarlock.ones([1])
+    assert [np.signbit((x * zero).item()) for zero in (0.0, -0.0, 0, 0.0)] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("function", [F.mse_loss, F.binary_cross_entropy_with_logits, lambda x, y: F.leaky_relu(x) * y])
+def test_a_function_that_is_one_op_agrees_with_its_parts(function):
+    def gradients(block):
+        x, y = leaf([-200.0, -1.0, 0.0, 2.0, 200.0]), leaf([0.0, 1.0, 1.0, 0.25, 1.0])
+        with block:
+            loss = function(x, y).sum()
+        loss.backward()
+        return oarlock.concat([loss.reshape([1]), x.grad, y.grad])
+
+    in_parts = oarlock.extension.converting_inputs(lambda op, inputs: inputs)
+    np.testing.assert_allclose(gradients(contextlib.nullcontext()), gradients(in_parts), 1e-5, 1e-7)

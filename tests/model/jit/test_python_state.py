@@ -19,6 +19,7 @@ import oarlock
 from helpers import assert_close, leaf, mlp, normal
 from oarlock import nn, optimizer
 from oarlock.incubate import asp
+from oarlock._model.jit.batch import Batch
 from oarlock.jit import to_static
 from oarlock.static import InputSpec
 
@@ -280,6 +281,18 @@ def test_a_warm_up_factor_is_an_input_of_one_plan(source, prepared):
             prepared.clear()
     assert not prepared
     assert any("product" in line.kernel for line in static.plan().steps())
+
+
+@pytest.mark.parametrize("small", [1000, 150, 100, 0])
+def test_a_rerun_defers_from_its_first_large_op(small, monkeypatch):
+    """The largest inputs have 128 elements in the first layer, and 160 after it."""
+    monkeypatch.setattr(Batch, "small", small)
+    eager, static = (training(wrap, lambda number: number / 50) for wrap in (lambda step: step, to_static))
+    for number in range(1, 9):
+        x = oarlock.to_tensor(normal(10, 8, seed=number))
+        assert_close(static(x, number), eager(x, number), 1e-4)
+    assert static.rerun_reason is not None
+    assert bool(static.plan().plans) == (small < 160)
 
 
 def test_an_update_in_a_reruns_plan_comes_after_every_read_of_the_old_weights():

@@ -44,7 +44,7 @@ def run_backward(roots: Sequence[tuple[Tensor, Tensor | None]], retain_graph: bo
     with Walk(retain_graph=retain_graph, create_graph=False) as walk:
         walk.fires_early = walk.is_outermost
         walk.hooks_all = walk.recording or hooks_every_leaf()
-        if thread.batch is not None and not walk.recording:
+        if thread.batch is not None and thread.batch.is_active and not walk.recording:
             thread.batch.backward(walk, roots)
         else:
             (Walk.run if walk.hooks_all else run_unhooked)(walk, roots)

@@ -86,7 +86,7 @@ class EagerPlans:
         place = current_device()
         key, batch = (key, place, process.plugin_stamp), thread.batch
         plan = self._plans.peek(key)
-        if plan is None or batch is not None:
+        if plan is None or (batch is not None and batch.is_active):
             if not all(one._storage.device == place for one in inputs):
                 return None
             if (plan := plan or self._new_plan(key, function, inputs, place)) is None:

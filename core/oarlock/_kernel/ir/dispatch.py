@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from oarlock._kernel.base.dims import Dim, Size, as_size
@@ -25,9 +26,14 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.tensor import Tensor
     from oarlock_hookspecs import Kernel
 
-# The op library, which is above the executor, sets these. Neither changes what a call means.
+    Shortcut = Callable[[Sequence[Tensor], Mapping[str, Any]], Tensor | None]
+
+# The op library, which is above the executor, sets these. None of them changes what a call means.
 planned_kernel: Callable[..., Kernel | None] = lambda *call: None  # noqa: E731  # a plan, for a large call
 replayed_kernel = planned_kernel  # the kernels of a composite op's parts, as one
+no_shortcut: Shortcut = lambda inputs, attributes: None  # noqa: E731
+# By op and count of inputs: a quicker `apply` for one result, which may decline with `None`.
+shortcuts: Mapping[tuple[Op, int], Shortcut] = defaultdict(lambda: no_shortcut)
 
 # Numbers that come from `oarlock.shape` are followed through these ops, so that they can be sizes again.
 _ON_SIZES: dict[str, Callable[..., Size]] = {
@@ -55,8 +61,13 @@ def apply(op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> li
     if (convert is not None or program is not None) and "inlined" in op.traits:
         return decompose(op, inputs, attributes)
     if convert is not None:
-        with overriding(thread, converter=None):
-            return apply(op, convert(op, inputs), attributes)
+        thread.converter = None
+        try:
+            inputs = convert(op, inputs)
+            result = shortcuts[op, len(inputs)](inputs, attributes)
+            return apply(op, inputs, attributes) if result is None else [result]
+        finally:
+            thread.converter = convert
     if differentiable and op.gradient is None and op.decomposition is not None:
         return decompose(op, inputs, attributes)
 

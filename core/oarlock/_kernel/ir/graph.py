@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock._kernel.base.dtypes import float32, is_float
 from oarlock._kernel.base.hook_lists import HookList
-from oarlock._kernel.base.shapes import Spec
+from oarlock._kernel.base.shapes import Spec, element_count
 from oarlock._kernel.base.state import stamps, thread
 from oarlock._kernel.ir import tensor as tensors
 
@@ -30,6 +30,7 @@ class Call:
         self.recurs = recurs  # whether it is remembered, and its results always have these specs
         self.is_plain = kernel is not None and self.is_single
         self.gives_float = self.is_single and is_float(inferred.dtype)
+        self.largest_input = max([element_count(spec.shape) for spec in specs], default=0)
         self.rules: dict[object, Any] = {}  # the replays of its gradient rule
 
 

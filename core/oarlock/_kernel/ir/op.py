@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from oarlock._kernel.ir.dispatch import apply
+from oarlock._kernel.ir import dispatch
 from oarlock._kernel.plugins.backends import BUILT_IN
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     from oarlock._kernel.base.shapes import Spec
     from oarlock._kernel.ir.tensor import Tensor
-
-    Shortcut = Callable[[Sequence[Tensor], Mapping[str, Any]], Tensor | None]
 
 _TRAITS = {"elementwise", "view", "random", "data_sized", "inlined", "unrolled", "reentrant", "callback"}
 _HOOK_SITES = ("gradient_hooks", "reduce_hooks", "reduce_and_final_hooks")
 # The kernel's ops that no file or plugin can ask for by name. Each is known by its first definition.
 _INTERNAL = ("assign", "assign_rows", "by_mode", "first_mentions", *_HOOK_SITES)
 _internal_rules: dict[str, object] = {}
-
-no_shortcut: Shortcut = lambda inputs, attributes: None  # noqa: E731
-shortcuts: Mapping[tuple[Op, int], Shortcut] = defaultdict(lambda: no_shortcut)
-"""By op and count of inputs: a quicker `__call__`, which may decline with `None`. The op library sets it."""
 
 
 def _as_traits(traits: Iterable[str]) -> frozenset[str]:
@@ -87,7 +80,7 @@ class Op:
 
     def __call__(self, /, *inputs: Tensor, **attributes: Any) -> Tensor:
         """Compute or record an op that has one result."""
-        if (result := shortcuts[self, len(inputs)](inputs, attributes)) is not None:
+        if (result := dispatch.shortcuts[self, len(inputs)](inputs, attributes)) is not None:
             return result
         results = self.apply(*inputs, **attributes)
         try:
@@ -103,7 +96,7 @@ class Op:
                 f"{self.name} is random, so its kernel's `seed` comes from oarlock.seed; "
                 "give the attribute another name"
             )
-        return apply(self, inputs, attributes)
+        return dispatch.apply(self, inputs, attributes)
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"

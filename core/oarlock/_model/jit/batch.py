@@ -13,11 +13,12 @@ import traceback
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from oarlock._kernel.base.shapes import Spec
+from oarlock._kernel.base.shapes import Spec, element_count
 from oarlock._kernel.base.state import thread
 from oarlock._kernel.base.storage import Storage
 from oarlock._kernel.ir.dispatch import decompose
 from oarlock._kernel.ir.graph import attach_gradient_node
+from oarlock._kernel.ir.scope import real_storage
 from oarlock._kernel.ir.tensor import Parameter, Tensor
 from oarlock._kernel.plugins.backends import BUILT_IN
 from oarlock._model.jit.bytecode import names_in
@@ -73,6 +74,8 @@ class Batch:
     """The ops that one thread has deferred. Whatever edits a tensor in place calls `run` first."""
 
     backward = run_backward
+    small = 1 << 15  # elements; deferring an op on so few costs more than a plan saves
+    is_active = False  # until the first larger op, all are computed at once
 
     def __init__(self, deferral: Deferral, root: Step, device: str, plans_run: list[BatchPlan]) -> None:
         self.device = device
@@ -90,6 +93,10 @@ class Batch:
         self, op: Op, inputs: Sequence[Tensor], attributes: Mapping[str, Any], differentiable: bool
     ) -> list[Tensor] | None:
         """The op's results, without their values; or `None` if it must be computed now."""
+        if not self.is_active:
+            if max([element_count(real_storage(one._storage).spec.shape) for one in inputs], default=0) <= self.small:
+                return None
+            self.is_active = True
         if op.name == "full" and attributes["shape"]:  # as a broadcast number, which may differ next time
             return decompose(op, inputs, attributes)
         if not inputs or BUILT_IN.get(op.name) is not op or not _AT_ONCE.isdisjoint(op.traits):

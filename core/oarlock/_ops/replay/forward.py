@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock._kernel.base.state import process, stamps, thread
 from oarlock._kernel.base.storage import Storage
-from oarlock._kernel.ir import op as ops
+from oarlock._kernel.ir import dispatch
 from oarlock._kernel.ir.graph import GradientContext
 from oarlock._kernel.ir.tensor import Tensor
 from oarlock._kernel.plugins.backends import BUILT_IN
@@ -20,7 +20,9 @@ _MOST_INPUTS = 6
 # The i-th input is the tensor `t<i>`, with the storage `s<i>` and the array `a<i>`.
 _COMPUTING = """\
 def run(inputs, attributes):
-    if thread.converter is not None or thread.batch is not None or thread.records or process.static_mode:
+    if thread.converter is not None or thread.records or process.static_mode:
+        return None
+    if (batch := thread.batch) is not None and batch.is_active:
         return None
     {tensors}, = inputs
     try:
@@ -29,6 +31,8 @@ def run(inputs, attributes):
         key = (op, {specs}, *attributes.items()) if attributes else (op, {specs})
         call = process.tables["device", place].calls[key]
     except (AttributeError, KeyError, TypeError):  # no tensor, a new call, or an attribute without a hash
+        return None
+    if batch is not None and call.largest_input > batch.small:
         return None
     {arrays}
     if {unusual} or not call.is_plain:
@@ -61,7 +65,7 @@ _NAMES = {"new": object.__new__, "process": process, "stamps": stamps, "thread":
 }
 
 
-def _shortcut(op: Op, count: int) -> ops.Shortcut:
+def _shortcut(op: Op, count: int) -> dispatch.Shortcut:
     def each(part: str, separator: str = ", ") -> str:
         return separator.join(part.replace("#", str(index)) for index in range(count))
 
@@ -83,13 +87,13 @@ def _shortcut(op: Op, count: int) -> ops.Shortcut:
     return generated(source, {"op": op, **_NAMES})
 
 
-class _Shortcuts(dict[tuple["Op", int], "ops.Shortcut"]):
-    def __missing__(self, key: tuple[Op, int]) -> ops.Shortcut:
+class _Shortcuts(dict[tuple["Op", int], "dispatch.Shortcut"]):
+    def __missing__(self, key: tuple[Op, int]) -> dispatch.Shortcut:
         op, count = key
         if BUILT_IN.get(op.name) is not op or count > _MOST_INPUTS:
-            return ops.no_shortcut
+            return dispatch.no_shortcut
         is_usual = count and op.traits.isdisjoint(("random", "data_sized"))
-        return self.setdefault(key, _shortcut(op, count) if is_usual else ops.no_shortcut)
+        return self.setdefault(key, _shortcut(op, count) if is_usual else dispatch.no_shortcut)
 
 
-ops.shortcuts = _Shortcuts()
+dispatch.shortcuts = _Shortcuts()

@@ -66,6 +66,8 @@ class _KernelCall(NamedTuple):
 class Recorder:
     """Takes a block's ops, in the place of `to_static`'s batch."""
 
+    is_active = True
+
     def __init__(self, place: str) -> None:
         self._place = place
         self._calls: list[_KernelCall] = []

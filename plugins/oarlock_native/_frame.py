@@ -53,9 +53,14 @@ class Frame:
         offsets, distinct = self._numbers.data, resolve(schedule.shapes, sizes)
         passing = [
             (distinct[kind], value.spec.dtype, [(place, offsets[place]) for place in places], value)
-            for value, kind, places in zip(schedule.passing, schedule.passing_shapes, lowered.passing, strict=True)
+            for value, kind, places in zip(
+                schedule.passing, schedule.passing_shapes, lowered.passing, strict=True
+            )
         ]
-        self._inputs, self._fresh = passing[: len(schedule.segment.inputs)], passing[len(schedule.segment.inputs) :]
+        self._inputs, self._fresh = (
+            passing[: len(schedule.segment.inputs)],
+            passing[len(schedule.segment.inputs) :],
+        )
 
     def _arena_addresses(self, start: int) -> NDArray[np.int64]:
         return self.lowered.arena_offsets.evaluate(self._values) + (start + THREAD_SCRATCH_BYTES)

@@ -192,7 +192,9 @@ def test_a_number_keeps_the_sign_of_its_zero():
     assert [np.signbit((x * zero).item()) for zero in (0.0, -0.0, 0, 0.0)] == [False, True, False, False]
 
 
-@pytest.mark.parametrize("function", [F.mse_loss, F.binary_cross_entropy_with_logits, lambda x, y: F.leaky_relu(x) * y])
+@pytest.mark.parametrize(
+    "function", [F.mse_loss, F.binary_cross_entropy_with_logits, lambda x, y: F.leaky_relu(x) * y]
+)
 def test_a_function_that_is_one_op_agrees_with_its_parts(function):
     def gradients(block):
         x, y = leaf([-200.0, -1.0, 0.0, 2.0, 200.0]), leaf([0.0, 1.0, 1.0, 0.25, 1.0])

@@ -45,7 +45,9 @@ def words_key(seed: int) -> tuple[int, int]:
 def _finalizer(xp: Any) -> list[tuple[Any, Any]]:
     """Its shifts and factors. NumPy is twice as quick with arrays for operands as with numbers."""
     number = functools.partial(np.array, dtype="uint32") if xp is np else np.uint32
-    return [(number(shift), number(factor)) for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))]
+    return [
+        (number(shift), number(factor)) for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
+    ]
 
 
 def random_words(xp: Any, *, shape: tuple[int, ...], seed: int) -> Array:

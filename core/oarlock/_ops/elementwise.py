@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 
 from oarlock._kernel.base.dims import Dim, larger
-from oarlock._kernel.base.dtypes import DType, DTypeLike, as_dtype, bool_, finfo, float32, float64, is_float, is_narrow
+from oarlock._kernel.base.dtypes import (
+    DType,
+    DTypeLike,
+    as_dtype,
+    bool_,
+    finfo,
+    float32,
+    float64,
+    is_float,
+    is_narrow,
+)
 from oarlock._kernel.base.shapes import Requirement, Shape, Spec, broadcast_shapes
 from oarlock._kernel.base.state import overriding, process, thread
 from oarlock._kernel.base.storage import Storage
@@ -328,7 +338,11 @@ def multiply(x: Operand, y: Operand) -> Tensor:
 def divide(x: Operand, y: Operand) -> Tensor:
     """`x / y`. Integers are divided as float32."""
     x, y = operands(x, y, True)
-    return binary(DIVIDE, x, y) if is_float(x._storage.spec.dtype) else DIVIDE(cast(x, float32), cast(y, float32))
+    return (
+        binary(DIVIDE, x, y)
+        if is_float(x._storage.spec.dtype)
+        else DIVIDE(cast(x, float32), cast(y, float32))
+    )
 
 
 @named

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SMALL = 1 << 9  # elements; for less than this, the compiler is not even loaded
 _PLANS_KEPT = 128
+_SHAPES_KEPT = 1024  # by each plan; binding one again would cost a small op many times over
 _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs have a batch axis
     "conv2d": 1,
     BIASED_CONV.name: 1,
@@ -70,6 +71,7 @@ def _planned_kernel(
     if plan is None:
         return None
 
+    plan._bindings.maxsize = _SHAPES_KEPT
     shapes, scope = tuple(spec.shape for spec in specs), Scope()
 
     def kernel(*arrays: Array, **attributes: Any) -> Array:

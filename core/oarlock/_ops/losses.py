@@ -12,6 +12,7 @@ from oarlock._ops.gathering import ONE_HOT
 from oarlock._ops.maths import exp, log1p, sigmoid
 from oarlock._ops.precision import in_float32
 from oarlock._ops.reduction import LOG_SOFTMAX, SOFTMAX
+from oarlock._ops.reduction import mean as mean_of
 
 if TYPE_CHECKING:
     from oarlock._kernel.ir.graph import GradientContext
@@ -92,7 +93,7 @@ MEAN_SQUARED_ERROR = built_in(
         _squared_error_gradient,
         saves="copies",
         traits={"inlined"},
-        decomposition=lambda input, label: square(input - label).mean(),
+        decomposition=lambda input, label: mean_of(square(input - label)),
     )
 )
 

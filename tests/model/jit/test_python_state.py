@@ -18,8 +18,8 @@ import pytest
 import oarlock
 from helpers import assert_close, leaf, mlp, normal
 from oarlock import nn, optimizer
-from oarlock.incubate import asp
 from oarlock._model.jit.batch import Batch
+from oarlock.incubate import asp
 from oarlock.jit import to_static
 from oarlock.static import InputSpec
 

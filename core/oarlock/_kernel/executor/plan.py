@@ -105,7 +105,7 @@ class Plan:
         others = (one for one in program.all_parameters() if one._storage.value)
         self._unreached = frozenset(map(id, others)) - frozenset(map(id, program._leaves or ()))
         self._bindings: LRU[tuple[object, ...], _Binding] = LRU(64)
-        # For a plan that is one call: where its inputs are among the feeds, and the fetches among its results.
+        # If it is one call: where its inputs are among the feeds, and the fetches among its results.
         self._direct: tuple[list[int], list[int]] | None = None
         if len(self._steps) == 1 and self._hooked_leaves is None and not nodes[0].dynamic_dims:
             only = self._steps[0].segment

@@ -94,7 +94,10 @@ class Batch:
     ) -> list[Tensor] | None:
         """The op's results, without their values; or `None` if it must be computed now."""
         if not self.is_active:
-            if max([element_count(real_storage(one._storage).spec.shape) for one in inputs], default=0) <= self.small:
+            if (
+                max([element_count(real_storage(one._storage).spec.shape) for one in inputs], default=0)
+                <= self.small
+            ):
                 return None
             self.is_active = True
         if op.name == "full" and attributes["shape"]:  # as a broadcast number, which may differ next time

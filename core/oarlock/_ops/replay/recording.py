@@ -124,7 +124,7 @@ class Recorder:
 
 
 def wrapping(place: str) -> Wrapping:
-    """What the backend wraps each kernel in, which may go once around a replay; and by id, the bare kernels."""
+    """What the backend wraps each kernel in, to go once around a replay; and the bare kernels by id."""
     return table(("wrapping", place), lambda: _find_wrapping(open_device(place)))
 
 

@@ -38,7 +38,12 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
 @named
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`negative_slope * x` where `x` is negative, and `x` elsewhere."""
-    if type(negative_slope) is float and negative_slope and isinstance(x, Tensor) and x.dtype == oarlock.float32:
+    if (
+        type(negative_slope) is float
+        and negative_slope
+        and isinstance(x, Tensor)
+        and x.dtype == oarlock.float32
+    ):
         return _LEAKY_RELU(x, slope=negative_slope)
     return where(x < 0, x * negative_slope, x)
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _SMALL = 1 << 9  # elements; for less than this, the compiler is not even loaded
 _PLANS_KEPT = 128
 _SHAPES_KEPT = 1024  # by each plan; binding one again would cost a small op many times over
+_NO_VARIABLES = Scope()  # one for all, since a plan is lowered again for another
 _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs have a batch axis
     "conv2d": 1,
     BIASED_CONV.name: 1,
@@ -72,10 +73,10 @@ def _planned_kernel(
         return None
 
     plan._bindings.maxsize = _SHAPES_KEPT
-    shapes, scope = tuple(spec.shape for spec in specs), Scope()
+    shapes = tuple(spec.shape for spec in specs)
 
     def kernel(*arrays: Array, **attributes: Any) -> Array:
-        results, _ = plan.run_arrays(arrays, shapes, scope)
+        results, _ = plan.run_arrays(arrays, shapes, _NO_VARIABLES)
         return results[0] if single else results
 
     return kernel

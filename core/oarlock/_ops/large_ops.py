@@ -23,7 +23,11 @@ if TYPE_CHECKING:
     from oarlock._kernel.ir.op import Op
     from oarlock_hookspecs import Array, Kernel
 
-_SMALL = 1 << 9  # elements; for less than this, the compiler is not even loaded
+_SMALL = 1 << 12  # elements; for less than this, the compiler is not even loaded
+# The same for the ops that take a backend a dozen calls or more.
+_SMALL_FOR = dict.fromkeys(
+    ("layer_norm", "layer_norm_grad", "erf", "gelu", "gelu_grad", "oarlock.dropout"), 512
+)
 _PLANS_KEPT = 128
 _SHAPES_KEPT = 1024  # by each plan; binding one again would cost a small op many times over
 _NO_VARIABLES = Scope()  # one for all, since a plan is lowered again for another
@@ -59,7 +63,7 @@ def _planned_kernel(
         or not op.traits.isdisjoint(("view", "random", "data_sized"))
         or not is_float(specs[0].dtype)
         or any(spec.dtype.itemsize > 4 or 0 in spec.shape for spec in specs)
-        or all(element_count(spec.shape) < _SMALL for spec in (*specs, *results))
+        or all(element_count(spec.shape) < _SMALL_FOR.get(op.name, _SMALL) for spec in (*specs, *results))
         or not getattr(open_device(place).compiler, "is_worth_planning", _is_a_product)(op, specs, results)
     ):
         return None

@@ -1,6 +1,6 @@
 """Kernels for small arrays, where a NumPy call costs more than its arithmetic.
 
-A product with ones takes a quarter of the time of `sum`, and `argmax` a seventh of `max`. An array without
+A product with ones takes a quarter of the time of `sum`, and `argmax` a fifth of `max`. An array without
 axes is a quicker operand than a Python number.
 """
 
@@ -21,6 +21,7 @@ _SMALL = 8192  # elements; BLAS starts no threads for so few
 _BITS = {np.dtype("float32"): np.dtype("int32"), np.dtype("float64"): np.dtype("int64")}
 _ZERO = {dtype: np.zeros((), dtype) for dtype in _BITS}
 _ONE = {dtype: np.ones((), dtype) for dtype in _BITS}
+_WORST_ODDS = 1e7  # beyond these, logits must be taken from their row's largest, or they lose digits
 _UNSIGNED = np.dtype("uint64")
 
 _ones = functools.lru_cache(256)(np.ones)
@@ -102,18 +103,18 @@ def _summing_kernels(general: Mapping[str, Kernel]) -> dict[str, Kernel]:
     return {"sum": reduction("sum"), "mean": reduction("mean"), "linear_grad": linear_grad}
 
 
-def _prepared(logits: Array, labels: Array, ignore_index: int) -> tuple[Array, Array, Array, Array] | None:
-    """For a small matrix in which every row counts: the logits less their rows' largest, e to the power of
-    those, the rows' sums of that, and where each row's class is among all the elements."""
+def _odds(logits: Array, labels: Array, ignore_index: int) -> tuple[Array, Array, Array] | None:
+    """For a small matrix in which every row counts: each class's probability over that of the row's label,
+    the rows' sums of those, and where each row's label is among all the elements."""
     if logits.ndim != 2 or not 0 < logits.size <= _SMALL or logits.itemsize == 2:
         return None
     classes, unsigned = logits.shape[1], labels.view(_UNSIGNED)  # negative labels are then too large
     if 0 <= ignore_index < classes or unsigned.item(unsigned.argmax()) >= classes:
         return None
-    starts = _row_starts(0, logits.size, classes)
-    shifted = logits - logits.take(starts + logits.argmax(1))[:, None]
-    powers = np.exp(shifted)
-    return shifted, powers, powers.dot(_ones(classes, logits.dtype)), starts + labels
+    positions = _row_starts(0, logits.size, classes) + labels
+    odds = np.exp(logits - logits.take(positions)[:, None])
+    sums = odds.dot(_ones(classes, logits.dtype))
+    return (odds, sums, positions) if sums.item(sums.argmax()) < _WORST_ODDS else None
 
 
 def _loss_kernels(general: Mapping[str, Kernel]) -> dict[str, Kernel]:
@@ -121,26 +122,26 @@ def _loss_kernels(general: Mapping[str, Kernel]) -> dict[str, Kernel]:
     last: list[tuple[Array, Array, int, Any]] = [(None, None, 0, None)]
 
     def cross_entropy(logits: Array, labels: Array, *, ignore_index: int, mean: bool) -> Array:
-        prepared = _prepared(logits, labels, ignore_index)
-        if prepared is None:
+        found = _odds(logits, labels, ignore_index)
+        if found is None:
             return general["cross_entropy"](logits, labels, ignore_index=ignore_index, mean=mean)
-        last[0] = logits, labels, ignore_index, prepared
-        shifted, _, sums, positions = prepared
-        losses = np.log(sums) - shifted.take(positions)
+        last[0] = logits, labels, ignore_index, found
+        losses = np.log(found[1])
         return losses.dot(_ones(len(losses), losses.dtype)) / len(losses) if mean else losses
 
     def cross_entropy_grad(
         logits: Array, labels: Array, grad: Array, *, ignore_index: int, mean: bool
     ) -> Array:
-        last_logits, last_labels, last_ignored, prepared = last[0]
+        last_logits, last_labels, last_ignored, found = last[0]
         if last_logits is not logits or last_labels is not labels or last_ignored != ignore_index:
-            prepared = _prepared(logits, labels, ignore_index)
-        if prepared is None:
+            found = _odds(logits, labels, ignore_index)
+        if found is None:
             return general["cross_entropy_grad"](logits, labels, grad, ignore_index=ignore_index, mean=mean)
-        _, powers, sums, positions = prepared
+        odds, sums, positions = found
         each = np.asarray(grad[()] / len(labels)) if mean else grad
-        result = powers * (each / sums)[:, None]
-        result.put(positions, result.take(positions) - each)
+        of_label = each / sums
+        result = odds * of_label[:, None]
+        result.put(positions, of_label - each)
         return result
 
     return {"cross_entropy": cross_entropy, "cross_entropy_grad": cross_entropy_grad}

@@ -48,7 +48,8 @@ def test_cross_entropy(mean, labels):
     logits = np.array([[1e4, 0, -1e4], [-np.inf, 1, 2], [0.5, np.nan, 0], [1, 2, 3]], "float32")
     labels, options = np.array(labels), {"ignore_index": -100, "mean": mean}
     grad = np.asarray(normal(*[] if mean else [4]), "float32")
-    for rows in (logits, np.asfortranarray(np.nan_to_num(logits, nan=1, neginf=-np.inf))):
+    usual = normal(4, 3).astype("float32")
+    for rows in (logits, usual, usual * 8 + 1000, usual * 100, np.asfortranarray(usual)):
         assert_as_general("cross_entropy_grad", rows, labels, grad, **options)  # without its loss
         assert_as_general("cross_entropy", rows, labels, **options)
         for others in (labels, labels, labels[::-1]):

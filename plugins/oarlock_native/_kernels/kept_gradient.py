@@ -23,46 +23,76 @@ _SUMS = 8  # under way at once, which hides the latency of a multiply-add
 def kept_gradient(f: KernelBuilder, layout: SparseLayout, vectors: int) -> None:
     """For many rows. They are the lanes, as in `sparse_gemm`, so each kept weight is a dot product of lines.
 
-    G is in transposed panels of so many `vectors`. `pack_a` transposes one chunk of a panel of A at a time,
-    in parts of `run`. A unit of work is `task_chunks` by `task_strips`. No rows at all are declined.
+    A unit of work is `task_rows` by `task_chunks` by `task_strips`. The sums of all but the first rows go to
+    `others`, for `add_parts`. G is in transposed panels of so many `vectors`; `by_rows`, each thread packs
+    its own with `pack_g`. `pack_a` transposes one chunk of a panel of A at a time, in parts of `run`.
+    No rows at all are declined.
     """
-    M, chunks, strips, task_chunks, task_strips, run = f.sizes("M chunks strips task_chunks task_strips run")
-    tiles, lanes, width, depth = BTiles(f, layout), f.lanes, vectors * f.lanes, layout.depth
-    pitch, blocks = round_up(layout.slots, lanes), (strips + task_strips - 1) // task_strips
-    by_output = f.stack_memory(lanes * pitch)
+    M, chunks, strips, run, a_pitch = f.sizes("M chunks strips run a_pitch")
+    task_rows, task_chunks, task_strips = f.sizes("task_rows task_chunks task_strips")
     f.decline_if(M < 1)
-    with f.loop(*f.task_range((chunks + task_chunks - 1) // task_chunks * blocks)) as unit:
-        first_chunk, first_strip = unit // blocks * task_chunks, unit % blocks * task_strips
-        end_chunk, a_pitch = (first_chunk + task_chunks).min(chunks), f.size("a_pitch")
-        with (
-            f.loop(0, M, width) as top,
-            f.loop(first_chunk, end_chunk) as chunk,
-        ):
-            k0 = chunk * depth
-            with f.loop(k0 // run, ((k0 + depth).min(f.size("K")) + run - 1) // run) as part:
-                f.delegate("pack_a", top, part, (f.scratch + -k0 * width).address())
-            # While this chunk is multiplied, each output asks for one row of the next.
-            is_last = chunk + 1 >= end_chunk
-            coming_top = is_last.select((top + width).min(M - 1), top)
-            coming = f.buffer("a") + (coming_top * a_pitch + is_last.select(first_chunk, chunk + 1) * depth)
-            last_coming_row = (M - coming_top).min(width) - 1
-            with f.loop(first_strip, (first_strip + task_strips).min(strips)) as strip:
-                words, values = tiles.chunk(strip * chunks + chunk)
-                tiles.prefetch((strip + 1).min(strips - 1) * chunks + chunk, f.number(0), lanes)
-                g = f.buffer("g") + (top * strips + strip * width) * lanes
-                with f.loop(0, lanes) as lane:
-                    row = ((strip - first_strip) * lanes + lane).min(last_coming_row)
-                    for k in (*range(0, depth, 16), depth - 1):
-                        (coming + (row * a_pitch + k)).prefetch(2)
-                    sums = _one_output(f, layout, (words + lane).load(), g + lane * width, vectors)
-                    for n, total in enumerate(sums):
-                        (by_output + (lane * pitch + n * lanes)).store(total)
-                for first in range(0, layout.slots, lanes):
-                    square = transposed([(by_output + (n * pitch + first)).load(lanes) for n in range(lanes)])
-                    homes = [values + slot * lanes for slot in range(first, min(first + lanes, layout.slots))]
-                    for is_first in f.either(top < 1):
-                        for home, total in zip(homes, square, strict=False):
-                            home.store(total if is_first else total + home.load(lanes))
+    tiles, lanes, width, depth = BTiles(f, layout), f.lanes, vectors * f.lanes, layout.depth
+    blocks, by_rows = (strips + task_strips - 1) // task_strips, f.size("by_rows") > 0
+    rectangles = (chunks + task_chunks - 1) // task_chunks * blocks
+    with f.loop(*f.task_range((M + task_rows - 1) // task_rows * rectangles)) as unit:
+        row_part, first_strip = unit // rectangles, unit % blocks * task_strips
+        first_row, first_chunk = row_part * task_rows, unit % rectangles // blocks * task_chunks
+        end_chunk = (first_chunk + task_chunks).min(chunks)
+        others = f.buffer("others") + (row_part - 1) * strips * chunks * (layout.slots * lanes)
+        result = f.buffer("b_tiles").unless(row_part > 0, others)
+        with f.loop(first_row, (first_row + task_rows).min(M), width) as top:
+            panel = f.buffer("g") + by_rows.select(f.thread() * width, top) * strips * lanes
+            with f.when(by_rows):
+                f.delegate("pack_g", top, f.number(0), panel.address())
+            with f.loop(first_chunk, end_chunk) as chunk:
+                k0 = chunk * depth
+                with f.loop(k0 // run, ((k0 + depth).min(f.size("K")) + run - 1) // run) as part:
+                    f.delegate("pack_a", top, part, (f.scratch + -k0 * width).address())
+                is_last = chunk + 1 >= end_chunk
+                coming_top = is_last.select((top + width).min(M - 1), top)
+                coming = f.buffer("a") + (
+                    coming_top * a_pitch + is_last.select(first_chunk, chunk + 1) * depth
+                )
+                last_row = (M - coming_top).min(width) - 1
+                with f.loop(first_strip, (first_strip + task_strips).min(strips)) as strip:
+                    words, _ = tiles.chunk(number := strip * chunks + chunk)
+                    values, onward = (
+                        result + number * (layout.slots * lanes),
+                        (strip + 1 < strips).select(chunks, 0),
+                    )
+                    (words + onward * lanes).prefetch()
+                    by_output = f.stack_memory(lanes * (pitch := round_up(layout.slots, lanes)))
+                    with f.loop(0, lanes) as lane:
+                        # Each output asks for one row of A's next chunk, and for its share of the next sums.
+                        row = ((strip - first_strip) * lanes + lane).min(last_row)
+                        for k in (*range(0, depth, 16), depth - 1):
+                            (coming + (row * a_pitch + k)).prefetch(2)
+                        (values + (onward * lanes + lane) * layout.slots).prefetch()
+                        g = panel + (strip * lanes + lane) * width
+                        for n, total in enumerate(_one_output(f, layout, (words + lane).load(), g, vectors)):
+                            (by_output + (lane * pitch + n * lanes)).store(total)
+                    _store_by_slot(f, layout.slots, by_output, values, adds=top > first_row)
+
+
+def _store_by_slot(f: KernelBuilder, slots: int, by_output: Pointer, values: Pointer, adds: Expr) -> None:
+    lanes, pitch = f.lanes, round_up(slots, f.lanes)
+    for first in range(0, slots, lanes):
+        square = transposed([(by_output + (n * pitch + first)).load(lanes) for n in range(lanes)])
+        homes = [values + slot * lanes for slot in range(first, min(first + lanes, slots))]
+        for is_later in f.either(adds):
+            for home, total in zip(homes, square, strict=False):
+                home.store(total + home.load(lanes) if is_later else total)
+
+
+@kernel
+def add_parts(f: KernelBuilder) -> None:
+    """Add each of `count` arrays at `others` to `result`. All have `size` elements, in whole vectors."""
+    result, size = f.buffer("result"), f.size("size")
+    with f.loop(*f.task_range(size // f.lanes)) as vector:
+        total = f.variable((result + vector * f.lanes).load(f.lanes))
+        with f.loop(0, f.size("count")) as part:
+            total.set(total.get() + (f.buffer("others") + (part * size + vector * f.lanes)).load(f.lanes))
+        (result + vector * f.lanes).store(total.get())
 
 
 def _one_output(f: KernelBuilder, layout: SparseLayout, word: Expr, g: Pointer, vectors: int) -> list[Expr]:

@@ -47,6 +47,7 @@ class Held:
     def __init__(self, tiling: Tiling, tiles: NDArray[np.float32]) -> None:
         self.tiling, self.tiles = tiling, tiles
         self._spare: NDArray[Any] | None = None
+        self._is_dense = True  # whether the variable may have an array
 
     @classmethod
     def of(cls, variable: Storage, tiling: Tiling) -> Held | None:
@@ -62,15 +63,16 @@ class Held:
 
     def before_run(self, variable: Storage) -> None:
         """If the array has been read since the last run, it may be again. Its memory is kept for that."""
-        array = offload_variable(variable, self._restore)
-        self._spare = array if variable.exclusive else None
+        array = offload_variable(variable, self._restore) if self._is_dense else None
+        self._spare, self._is_dense = array if variable.exclusive else None, False
 
     def after_run(self, variable: Storage, tiles: NDArray[np.float32]) -> None:
         self.tiles = tiles
-        offload_variable(variable, self._restore)
+        if self._is_dense:  # another thread has read it meanwhile
+            self.before_run(variable)
         variable.edited()
         variable.derived(self.tiling, lambda: self)
 
     def _restore(self) -> NDArray[np.float32]:
-        spare, self._spare = self._spare, None
+        spare, self._spare, self._is_dense = self._spare, None, True
         return self.tiling.expanded(self.tiles, spare)

@@ -92,7 +92,7 @@ def steps(*row_counts):
 def test_all_three_products_are_sparse_and_nothing_is_packed_again(monkeypatch):
     gathered, calls = Tiling.gathered, []
     monkeypatch.setattr(Tiling, "gathered", lambda *arguments: calls.append(1) or gathered(*arguments))
-    found = checked(steps(5, 200, 5)).kernels()
+    found = checked(steps(5, 200, 2100)).kernels()
     assert (found.count(PRODUCT), found.count(GRADIENT)) == (3, 2)
     assert not [kernel for kernel in found if "packing" in kernel or "dense" in kernel]
     assert len(calls) == 6  # two weights, with two moments each
@@ -101,7 +101,7 @@ def test_all_three_products_are_sparse_and_nothing_is_packed_again(monkeypatch):
 @slow
 @pytest.mark.parametrize("pattern", [(2, 4), (1, 4), (4, 8), (2, 8), (2, 6)], ids=str)
 def test_patterns_and_row_counts(instruction_set, pattern):
-    training = checked(steps(1, 13, 33, 64, 65, 129, 700), keep=pattern[0], m=pattern[1])
+    training = checked(steps(1, 13, 33, 64, 65, 129, 700, 2500), keep=pattern[0], m=pattern[1])
     is_tiled = "native sparse {}:{} weight gradient".format(*pattern) in training.kernels()
     assert is_tiled == (pattern != (2, 6))
 

@@ -32,6 +32,21 @@ def _training_under_a_mask(layer, x, place):
     return zip([*run_as_plan(step, place(x), place(noise)), weight.numpy()], eager, strict=True)
 
 
+def _sparse_pairs(place):
+    """Whole numbers, so that rounding to bfloat16 gives the same for any order of the sums."""
+    x, values = np.round(normal(13, 36)), np.round(normal(36, 45)) * (np.arange(36) % 4 % 3 == 0)[:, None]
+    weight = oarlock.create_parameter(values.shape, "float32")
+    oarlock.extension.devices.storage_of(weight).replace(place(values))
+
+    def step(x):
+        result = x @ weight.astype("bfloat16")
+        with oarlock.no_grad():
+            oarlock.assign(-weight, weight)
+        return [result.astype("float32")]
+
+    return run_as_plan(step, place(x.astype(oarlock.bfloat16)))[0], x @ values
+
+
 def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
     """Pairs of compiled and eager results. `place(array)` is what is fed or held instead of `array`."""
     sparse, dense = nn.Linear(70, 45), nn.Linear(45, 37)
@@ -168,7 +183,8 @@ def use_every_kernel(place=lambda array: array, row_counts=(1, 3, 7, 17, 130)):
         eager = function(*map(oarlock.to_tensor, arrays))
         yield from zip(run_as_plan(function, *map(place, arrays)), eager, strict=True)
 
-    for layer, x in [(nn.Linear(70, 45), normal(rows, 70)) for rows in (3, 131)] + [
+    yield _sparse_pairs(place)
+    for layer, x in [(nn.Linear(70, 45), normal(rows, 70)) for rows in (3, 131, 2 * row_counts[-1])] + [
         (nn.Conv2D(8, 21, 2, padding=1), normal(2, 8, 3, 5))
     ]:
         yield from _training_under_a_mask(layer, x, place)

@@ -1,4 +1,4 @@
-"""What optimizers keep for each element of a parameter, which follows its channels and its mask."""
+"""What optimizers keep for each element of a parameter, which must move when its channels do."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import weakref
 from typing import TYPE_CHECKING
 
 from oarlock.extension.programs import is_symbolic
-from oarlock.optimizer import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 from oarlock.static import global_scope
 
 if TYPE_CHECKING:
@@ -14,16 +13,6 @@ if TYPE_CHECKING:
     from oarlock.optimizer import Optimizer
 
 optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that are decorated, or have stepped
-
-
-_ELEMENTWISE = {kind.update for kind in (SGD, Momentum, Adagrad, RMSProp, Adam, AdamW)}
-
-
-def independent_moments(optimizer: Optimizer, parameter: Tensor) -> list[Tensor]:
-    """Those whose elements affect no other. Another rule may take norms, and then needs them all."""
-    if getattr(optimizer.update, "__func__", None) not in _ELEMENTWISE:
-        return []
-    return [slot for slot in optimizer.state_of(parameter).values() if slot.shape == parameter.shape]
 
 
 def moments_of(parameter: Tensor) -> set[Tensor]:

@@ -9,7 +9,7 @@ from oarlock.extension.training import traceable
 from oarlock_asp._checkpoints import MaskState
 from oarlock_asp._loading import adopt_zeros
 from oarlock_asp._pruning import require_patterns
-from oarlock_asp._training import hold_masks, reveal_hidden
+from oarlock_asp._training import hold_masks, move_masks
 
 if TYPE_CHECKING:
     from collections.abc import Generator, Sequence
@@ -43,12 +43,12 @@ def oarlock_parameter_state() -> dict[str, MaskState]:
 
 @hookimpl
 def oarlock_optimizer_step_pre(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    reveal_hidden(optimizer, parameters)
+    hold_masks(optimizer, parameters)
 
 
 @hookimpl(trylast=True)
 def oarlock_optimizer_step(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    hold_masks(optimizer, parameters)
+    move_masks(optimizer, parameters)
 
 
 # The outermost wrapper finishes after every other implementation, even a later plugin's `trylast`.

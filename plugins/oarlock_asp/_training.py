@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import weakref
 from typing import TYPE_CHECKING, TypeVar
 
 import oarlock
 from oarlock.extension.devices import storage_of
 from oarlock.extension.programs import is_symbolic
 from oarlock.extension.sparsity import NMPattern
-from oarlock.extension.training import EagerPlans, depends_on
+from oarlock.extension.training import depends_on
 from oarlock.optimizer import Optimizer
 from oarlock.static import default_main_program
 from oarlock_asp._masks import LOADED, for_recording, removes_any, stored
-from oarlock_asp._moments import independent_moments, optimizers
+from oarlock_asp._moments import optimizers
 from oarlock_asp._sr_ste import move_mask
 from oarlock_asp._undecorated import note_update
 from oarlock_asp._weights import weights_of
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
 
     from oarlock import Tensor
 
@@ -35,7 +34,6 @@ _RECORDED_PATTERN = (2, 4)  # what SR-STE records for a weight that is not prune
 _HOLDS_MASKS = "asp.holds_masks"
 _SR_STE_DECAY = "asp.sr_ste_decay"
 _WARNED = "asp.warned"
-_eager_plans: weakref.WeakKeyDictionary[Optimizer, EagerPlans] = weakref.WeakKeyDictionary()
 
 
 def decorate(optimizer: Decorated, *, sr_ste: bool = False, sr_ste_decay: float = 2e-4) -> Decorated:
@@ -66,16 +64,8 @@ def decorate(optimizer: Decorated, *, sr_ste: bool = False, sr_ste_decay: float 
     return optimizer
 
 
-def reveal_hidden(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    """The start of a step. Under SR-STE the optimizer updates, and decays, the dense weight."""
-    if _SR_STE_DECAY in optimizer.annotations:
-        for parameter, pattern in _held(optimizer, parameters).items():
-            if pattern is not None:
-                oarlock.assign(parameter + for_recording(parameter, "hidden"), parameter)
-
-
 def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-    """The end of a step."""
+    """The start of a step. Under SR-STE the optimizer updates, and decays, the dense weight."""
     optimizers.add(optimizer)
     if (
         not optimizer.annotations
@@ -83,38 +73,33 @@ def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         and not any(one.annotations for one in parameters)
     ):
         return  # every optimizer's steps come through here, and most have nothing to do with pruning
-    held, decay = _held(optimizer, parameters), optimizer.annotations.get(_SR_STE_DECAY)
+    held, moves = _held(optimizer, parameters), _SR_STE_DECAY in optimizer.annotations
     note_update(parameters, held)
-    if decay is not None:
-        depends_on(lambda: (optimizer.annotations.get(_SR_STE_DECAY), *map(_pattern_of, held)))
-        if not held:
-            warnings.warn("sr_ste has no mask to move; choose the weights with asp.prune_model", stacklevel=2)
-    masks: dict[Tensor, Tensor] = {}
     for parameter, pattern in held.items():
-        mask = stored(parameter) if oarlock.in_dynamic_mode() else for_recording(parameter)
-        assert mask is not None
-        if decay is not None and pattern is not None:
-            hidden = for_recording(parameter, "hidden")
-            move_mask(parameter, mask, hidden, pattern, optimizer.rate_for(parameter) * decay)
+        if moves and pattern is not None:
+            oarlock.assign(parameter + for_recording(parameter, "hidden"), parameter)
         else:
-            masks |= dict.fromkeys([parameter, *independent_moments(optimizer, parameter)], mask)
-    if masks:
-        _apply(optimizer, masks)
+            optimizer.mask_update(parameter, _mask_of(parameter))
 
 
-def _apply(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> None:
-    def apply_all(_: Sequence[Tensor]) -> list[Tensor]:
-        for variable, mask in masks.items():
-            # A product with the mask would turn an infinite update into NaN, not zero.
-            oarlock.assign(oarlock.where(mask, variable, 0), variable)
-        return []
+def move_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    """The end of a step."""
+    if (decay := optimizer.annotations.get(_SR_STE_DECAY)) is None:
+        return
+    held = _held(optimizer, parameters)
+    depends_on(lambda: (optimizer.annotations.get(_SR_STE_DECAY), *map(_pattern_of, held)))
+    if not held:
+        warnings.warn("sr_ste has no mask to move; choose the weights with asp.prune_model", stacklevel=2)
+    for parameter, pattern in held.items():
+        if pattern is not None:
+            mask, hidden = _mask_of(parameter), for_recording(parameter, "hidden")
+            move_mask(parameter, mask, hidden, pattern, optimizer.rate_for(parameter) * decay)
 
-    if oarlock.in_dynamic_mode():
-        plans = _eager_plans.setdefault(optimizer, EagerPlans())
-        key = tuple(storage_of(one) for pair in masks.items() for one in pair)
-        if plans.run(key, apply_all, [next(iter(masks.values()))]) is not None:  # an input names the device
-            return
-    apply_all([])
+
+def _mask_of(parameter: Tensor) -> Tensor:
+    mask = stored(parameter) if oarlock.in_dynamic_mode() else for_recording(parameter)
+    assert mask is not None
+    return mask
 
 
 def _held(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[Tensor, NMPattern | None]:

@@ -70,7 +70,7 @@ class Optimizer(abc.ABC):
 
     untraced_members: tuple[str, ...] = (  # see `extension.traceable`
         *("_rate", "_state", "_recorded", "_plans", "_ungrouped_plans", "_learning_rate", "set_lr_scheduler"),
-        *("state_dict", "set_state_dict", "load_state_dict", "set_dict"),
+        *("_masks", "state_dict", "set_state_dict", "load_state_dict", "set_dict"),
     )
 
     _asks_user = False  # whether `options_for` calls a function of the user's
@@ -94,6 +94,7 @@ class Optimizer(abc.ABC):
         self._groups = {} if parameters is None else read_groups(parameters, self._defaults)
         self._has_one_group = all(options is self._defaults for options in self._groups.values())
         self._recorded: dict[Tensor, None] = {}  # what it has updated, when it was given no parameters
+        self._masks: dict[Tensor, Tensor] = {}  # of the present step
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         by_group = {id(options): UpdatePlans() for options in self._groups.values()}
         self._plans = {parameter: by_group[id(options)] for parameter, options in self._groups.items()}
@@ -265,6 +266,7 @@ class Optimizer(abc.ABC):
             self._recorded |= dict.fromkeys(parameters)
         groups = self._by_group(params_grads)
         pure_options = not self._asks_user and are_pure(self, "update", "rate_for", "options_for")
+        masks = self._masks = {}
         with updating():
             notify("oarlock_optimizer_step_pre", optimizer=self, parameters=parameters)
             for options, pairs in groups:
@@ -274,7 +276,20 @@ class Optimizer(abc.ABC):
                 else:
                     for parameter, grad in clipped:
                         self._update(parameter, grad, self.options_for(parameter, options))
+            versions = {one: storage_of(one).version for one in masks} if masks and is_eager else {}
             notify("oarlock_optimizer_step", optimizer=self, parameters=parameters)
+            for parameter in masks:  # a hook may have edited it; in a plan, masking twice costs nothing
+                if not is_eager or storage_of(parameter).version != versions.get(parameter):
+                    _apply_mask(masks[parameter], parameter)
+
+    def mask_update(self, parameter: Tensor, mask: Tensor) -> None:
+        """For `oarlock_optimizer_step_pre`: have this step leave `parameter` zero wherever `mask` is false.
+
+        A built-in rule's moments become zero there too. Another rule may take norms, and so keeps them whole.
+        """
+        if mask.dtype != oarlock.bool or mask.shape != parameter.shape:
+            raise ValueError(f"the mask of {parameter.name} must be bool{parameter.shape}, not {mask.spec}")
+        self._masks[parameter] = mask
 
     def _by_group(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterable[tuple[Options, Pairs]]:
         if self._has_one_group:
@@ -311,6 +326,8 @@ class Optimizer(abc.ABC):
                 self._update(parameter, grad, options)
             return []
 
+        if self._masks:
+            key = key, *[storage_of(one) for pair in self._masks.items() for one in pair]
         if plans.run(key, update_all, grads) is None:
             update_all(grads)
 
@@ -339,6 +356,10 @@ class Optimizer(abc.ABC):
                 oarlock.assign(results[name], variable)
             else:
                 assign_rows(variable, rows, results[name])
+        if (mask := self._masks.get(parameter)) is not None:
+            for variable in variables.values() if are_pure(self, "update") else [parameter]:
+                if variable.ndim == mask.ndim:
+                    _apply_mask(mask, variable)
 
     # State
 
@@ -392,6 +413,11 @@ class Optimizer(abc.ABC):
             _checkpoint.restore(parameters, self._saved_slots, state, self._rate.restorer(state_dict))
 
     load_state_dict = set_dict = set_state_dict
+
+
+def _apply_mask(mask: Tensor, variable: Tensor) -> None:
+    """A product with the mask would turn an infinite update into NaN, not zero."""
+    oarlock.assign(oarlock.where(mask, variable, 0), variable)
 
 
 def _factor(parameter: Tensor) -> float:

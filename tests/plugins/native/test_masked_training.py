@@ -1,6 +1,7 @@
 """Training under masks, with the variables in tiles. Each script must do the same on NumPy's kernels."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -268,15 +269,33 @@ def test_a_shared_weight(is_transposed, penalty, mask_algo):
 
 
 @slow
-def test_a_plugin_that_reads_a_weight_before_it_is_masked(oarlock_plugins):
+def test_a_plugin_that_reads_a_weight_which_is_not_masked_yet(oarlock_plugins):
     class Averaging:
         @oarlock.hookimpl
         def oarlock_optimizer_step(self, parameters):
             total = oarlock.extension.create_state("total", [], "float32", 0)
+            oarlock.assign(parameters[0] + 0.01, parameters[0])
             oarlock.assign(total + parameters[0].abs().sum(), total)
 
     oarlock_plugins.register(Averaging())
     assert checked(steps()).kernels().count(GRADIENT) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, oarlock.jit.to_static], ids=["eager", "traced"])
+def test_the_mask_outlasts_a_hook_that_edits_the_weight(oarlock_plugins, wrap):
+    class Shifting:
+        @oarlock.hookimpl(trylast=True)
+        def oarlock_optimizer_step(self, parameters):
+            oarlock.assign(parameters[0] + 1, parameters[0])
+
+    layer = nn.Linear(8, 8)
+    optimizer = asp.decorate(SGD(parameters=layer.parameters()))
+    (mask,) = asp.prune_model(layer).values()
+    oarlock_plugins.register(Shifting())
+    wrap(lambda x: (layer(x).mean().backward(), optimizer.step()))(oarlock.ones([2, 8]))
+    assert np.array_equal(layer.weight.numpy() != 0, mask)
+    with pytest.raises(ValueError, match=r"must be bool\[8, 8\]"):
+        optimizer.mask_update(layer.weight, oarlock.to_tensor(mask))
 
 
 @slow
@@ -350,24 +369,26 @@ def test_mixed_precision(dtype):
     assert dtype == "bfloat16" or found.count(PRODUCT) == 3
 
 
-@pytest.mark.parametrize("clears", [True, False])
-def test_a_traced_step_is_the_eager_one(clears):
+@pytest.mark.parametrize(("clears", "is_rerun"), [(True, False), (False, False), (True, True)])
+def test_a_traced_step_is_the_eager_one(clears, is_rerun):
     def run(wrap):
         oarlock.seed(0)
         model = two_layers()
         optimizer = asp.decorate(adam(parameters=model.parameters()))
         asp.prune_model(model, mask_algo="mask_2d_best")
 
+        factor = itertools.count(1).__next__ if is_rerun else lambda: 1
+
         @wrap
         def step(x):
             optimizer.clear_grad()
-            F.mse_loss(model(x), x[:, :37]).backward()
+            (F.mse_loss(model(x), x[:, :37]) * factor()).backward()
             optimizer.step()
             if clears:
                 optimizer.clear_grad()
 
         with oarlock.profiler.Profiler() as profile:
-            for number in range(4):
+            for number in range(24 if is_rerun else 4):
                 step(oarlock.to_tensor(normal(5, 70, seed=number)))
         weight = model[0].weight
         is_in_tiles = vars(storage_of(weight))["array"] is None
@@ -379,7 +400,9 @@ def test_a_traced_step_is_the_eager_one(clears):
     for first, second in zip(actual, expected, strict=True):
         assert_close(first, second, 1e-4)
     assert is_in_tiles
-    assert (GRADIENT in table) == clears
+    assert (GRADIENT in table) == (
+        clears and not is_rerun
+    )  # a rerun cannot know that `.grad` will be cleared
 
 
 def test_narrow_layers_stay_dense(monkeypatch):

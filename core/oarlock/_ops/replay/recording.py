@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from oarlock._kernel.base.shapes import Spec, element_count
@@ -85,6 +86,8 @@ class Recorder:
         call = dispatch.resolve_call(op, [one.spec for one in operands], attributes, self._place)
         if call.kernel is None or not call.recurs or "random" in op.traits or len(self._calls) == _MOST_CALLS:
             raise _Unrepeatable
+        if not all(name.isidentifier() and not keyword.iskeyword(name) for name in attributes):
+            raise _Unrepeatable  # the names go into the source, and may come from a model's file
         viewed = operands[0] if "view" in op.traits else None
         results = [Placeholder(spec, self._place, viewed) for spec in call.output_specs]
         self._calls.append(_KernelCall(call.kernel, attributes, operands, results, call.is_single))

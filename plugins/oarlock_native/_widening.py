@@ -98,7 +98,7 @@ def with_float32_arithmetic(nodes: Sequence[Node], mutable: frozenset[Value]) ->
         kept, attributes = {0: node.inputs[0]} if reads_narrow else {}, dict(node.attributes)
         packs_b = _is_one_gemm(node) and node.op.name != "conv2d_input_grad"
         source = casts.source_of(node.inputs[1]) if packs_b else None
-        if source and source.kind == "state" and (kept or source in mutable):
+        if source and source.kind == "state":
             kept[1], attributes[ROUNDS_B] = source, node.inputs[1].spec.dtype
         elif _is_packed_once(node, mutable) or (packs_b and not weight_use(node)):
             kept[1] = node.inputs[1]

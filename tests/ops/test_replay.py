@@ -15,6 +15,7 @@ from helpers import assert_close, leaf, mlp, normal
 from oarlock import nn
 from oarlock._kernel.autograd import engine
 from oarlock._kernel.ir import dispatch
+from oarlock._ops.replay.recording import Recorder
 from oarlock.extension import isolated
 from oarlock.nn import functional as F
 
@@ -205,3 +206,9 @@ def test_a_function_that_is_one_op_agrees_with_its_parts(function):
 
     in_parts = oarlock.extension.converting_inputs(lambda op, inputs: inputs)
     np.testing.assert_allclose(gradients(contextlib.nullcontext()), gradients(in_parts), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize(("name", "is_recorded"), [("plain", True), ("a=print(), b", False), ("if", False)])
+def test_an_attributes_name_never_becomes_code(name, is_recorded):
+    x, op = oarlock.ones([2]), oarlock.extension.ops.find_op("relu_grad")
+    assert (Recorder("cpu").record(lambda: [op(x, x, **{name: 1})]) is not None) == is_recorded

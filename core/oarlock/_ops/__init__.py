@@ -2,6 +2,7 @@
 
 from oarlock._ops import (  # noqa: F401  # they register with the kernel
     attention,
+    biased,
     large_ops,
     losses,
     methods,

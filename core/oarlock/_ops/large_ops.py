@@ -15,7 +15,6 @@ from oarlock._kernel.ir import dispatch
 from oarlock._kernel.ir.scope import Scope
 from oarlock._kernel.plugins.backends import open_device
 from oarlock._kernel.plugins.manager import table
-from oarlock._ops.biased import BIASED_CONV
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -33,7 +32,7 @@ _SHAPES_KEPT = 1024  # by each plan; binding one again would cost a small op man
 _NO_VARIABLES = Scope()  # one for all, since a plan is lowered again for another
 _BATCHED_INPUTS = {  # for the ops with windows: how many of their first inputs have a batch axis
     "conv2d": 1,
-    BIASED_CONV.name: 1,
+    "oarlock.biased_conv2d": 1,
     "conv2d_input_grad": 1,
     "conv2d_weight_grad": 2,
     "oarlock.conv2d_transpose": 1,

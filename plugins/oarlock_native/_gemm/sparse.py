@@ -90,7 +90,8 @@ def _tiles(lowering: Lowering, gemm: Gemm, layout: SparseLayout, chunks: int) ->
         tasks = tasks if isinstance(b, Weight) else (gemm.M > 0) * tasks
         pack = functools.partial(launch, tasks, K=gemm.K, N=N, chunks=chunks)
         if isinstance(b, Weight):
-            return weights.from_dense(lowering, b, (layout, gemm.transpose_b), size, pack), []
+            form = layout, gemm.transpose_b, gemm.config.packing
+            return weights.from_dense(lowering, b, form, size, pack), []
     tiles = lowering.temporary(size)
     return tiles, [pack(packed=tiles, **sources)]
 

@@ -58,7 +58,7 @@ def test_products_and_convolutions(emulated):
         for second in (False, True):
             cases.test_products_of_any_size(cases.BFLOAT16, first, second)
         cases.test_an_odd_row_does_not_reach_into_the_next(first)
-        cases.test_a_weight_is_rounded_as_it_is_packed_and_keeps_its_own_values(cases.BFLOAT16, first)
+        cases.test_a_weight_is_rounded_as_it_is_packed_and_keeps_its_own_values(cases.BFLOAT16, first, False)
     for convolution in cases.CONVOLUTIONS:
         cases.test_a_convolution_and_its_gradients(cases.BFLOAT16, *convolution)
     cases.test_a_layer_rounds_its_whole_sum_once(cases.BFLOAT16, 1400)

@@ -10,6 +10,7 @@ import pytest
 import oarlock
 from helpers import assert_as_on_numpy, assert_close, kernels, normal, prepare, without_plugin
 from oarlock import nn
+from oarlock.incubate import asp
 from oarlock.nn import functional as F
 from oarlock_native._codegen import targets
 from oarlock_native._kernels.pairs import has_dot
@@ -54,9 +55,11 @@ def test_an_odd_row_does_not_reach_into_the_next(transpose_x):
 
 
 @DTYPES
-@pytest.mark.parametrize("transpose_y", [False, True])
-def test_a_weight_is_rounded_as_it_is_packed_and_keeps_its_own_values(dtype, transpose_y):
+@pytest.mark.parametrize(("transpose_y", "pruned"), [(False, False), (True, False), (False, True)])
+def test_a_weight_is_rounded_as_it_is_packed_and_keeps_its_own_values(dtype, transpose_y, pruned):
     layer, x = nn.Linear(*[67, 45][:: -1 if transpose_y else 1]), normal(6, 67)
+    if pruned:
+        asp.prune_model(layer)
     before = layer.weight.numpy()
 
     def products(x):

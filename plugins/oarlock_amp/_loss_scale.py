@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING
 
 import attrs
@@ -65,14 +66,13 @@ class LossScale:
             is_narrow = grad.dtype.itemsize == 2
             return (grad.astype("float32") * inverse).astype(grad.dtype) if is_narrow else grad * inverse
 
-        def zero_if_finite(grad: Tensor, result: Tensor) -> Tensor:
-            if is_row_sparse(grad) or not is_symbolic(grad) or grad.ndim < 2:
-                return ((result.values() if is_row_sparse(result) else result) * 0).sum()
-            # In a plan, unscaling once more by rows costs less than storing the result for the update.
-            return (true(grad.flatten(1)) * 0).sum(1).sum()
-
+        # In a plan, unscaling once by rows for the check and again in the update costs less than storing it.
+        by_rows = [is_symbolic(grad) and not is_row_sparse(grad) and grad.ndim > 1 for grad in grads]
+        # x * 0 is 0 for a finite x, and NaN for an infinity or a NaN.
+        zeros = [(true(grad.flatten(1)) * 0).sum(1).sum() for grad in itertools.compress(grads, by_rows)]
         results = list(map(true, grads))
-        zeros = list(map(zero_if_finite, grads, results))
+        others = (result for result, is_checked in zip(results, by_rows, strict=True) if not is_checked)
+        zeros += [((one.values() if is_row_sparse(one) else one) * 0).sum() for one in others]
         return results, oarlock.add_n([oarlock.zeros_like(inverse), *zeros]) == 0
 
     def update(self, finite: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
 from typing import TYPE_CHECKING, TypeVar
 
@@ -33,6 +34,7 @@ MOVING_PATTERNS = (
 _RECORDED_PATTERN = (2, 4)  # what SR-STE records for a weight that is not pruned yet
 _HOLDS_MASKS = "asp.holds_masks"
 _SR_STE_DECAY = "asp.sr_ste_decay"
+_ANNOTATIONS = operator.attrgetter("annotations")
 _WARNED = "asp.warned"
 
 
@@ -67,11 +69,7 @@ def decorate(optimizer: Decorated, *, sr_ste: bool = False, sr_ste_decay: float 
 def hold_masks(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """The start of a step. Under SR-STE the optimizer updates, and decays, the dense weight."""
     optimizers.add(optimizer)
-    if (
-        not optimizer.annotations
-        and oarlock.in_dynamic_mode()
-        and not any(one.annotations for one in parameters)
-    ):
+    if not optimizer.annotations and oarlock.in_dynamic_mode() and not any(map(_ANNOTATIONS, parameters)):
         return  # every optimizer's steps come through here, and most have nothing to do with pruning
     held, moves = _held(optimizer, parameters), _SR_STE_DECAY in optimizer.annotations
     note_update(parameters, held)

@@ -63,7 +63,8 @@ def _options() -> argparse.Namespace:
 def _measure(name: str, options: argparse.Namespace) -> results.Section:
     from peaks import measure_peaks  # not at the top, which every runner's process imports again
 
-    peaks, rounds = measure_peaks(), options.rounds
+    # Ratios among our own steps are near 1, and would drown in the noise of a few rounds.
+    peaks, rounds = measure_peaks(), options.rounds * (3 if name == "mixed" else 1)
     choices = {"int8": (options.models, options.recipes), "inference": (options.models,)}.get(name, ())
     medians = "Medians" if name in ("int8", "mixed") else "Float32, medians"
     conditions = (

@@ -120,9 +120,9 @@ def measure(peaks: Peaks, rounds: int, work: Path) -> list[Table]:
     entrants = OWN | _PEERS | (_ON_AVX2 if "avx2" in host().instruction_sets else {})
     with Contest(entrants, CHECKED_STEPS) as contest:
         runs = {case: contest.measure(case, rounds=rounds) for case in (LARGE_MLP, CNN, TRANSFORMER)}
-    with Contest(DROPOUT, CHECKED_STEPS) as contest:  # more rounds, for a difference of a few percent
+    with Contest(DROPOUT, CHECKED_STEPS) as contest:
         dropped = _race(
-            TRANSFORMER, contest.measure(TRANSFORMER, rounds=3 * rounds), ["dropout 0.1"], ["no dropout"]
+            TRANSFORMER, contest.measure(TRANSFORMER, rounds=rounds), ["dropout 0.1"], ["no dropout"]
         )
     tables = [
         Table(title, note, [_race(case, seconds, subjects, rivals) for case, seconds in runs.items()])

@@ -86,7 +86,8 @@ _WORK: dict[str, Callable[[Sequence[Spec], Spec], int]] = {
 
 
 def is_worth_planning(op: Op, inputs: Sequence[Spec], results: Sequence[Spec]) -> bool:
-    if "elementwise" in op.traits and any(is_narrow(spec.dtype) for spec in (*inputs, *results)):
+    is_a_pass = "elementwise" in op.traits or op.name == "sum"
+    if is_a_pass and any(is_narrow(spec.dtype) for spec in (*inputs, *results)):
         # NumPy converts 16-bit floats one at a time, and does so three times for arithmetic.
-        return _count(results[0]) * (16 if op.name == "cast" else 64) >= _LARGE
+        return max(map(_count, (*inputs, *results))) * (16 if op.name == "cast" else 64) >= _LARGE
     return op.name in _WORK and _WORK[op.name](inputs, results[0]) >= _LARGE

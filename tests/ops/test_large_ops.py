@@ -72,6 +72,20 @@ def test_values_and_gradients(op, function, shapes):
         assert np.array_equal(got, same)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_ops_are_planned_and_round_as_on_the_backend(dtype):
+    def function(x, weight, bias):
+        return (F.relu(F.conv2d(x, weight, bias)) * 0.25).sum([0])
+
+    shapes = [(5, 8, 31, 29), (10, 8, 3, 3), (10,)]
+    actual = results(function, shapes, dtype)
+    assert {"oarlock.biased_conv2d", "relu", "sum", "cast"} <= set(planned())
+    with without_plugin("native"):
+        expected = results(function, shapes, dtype)
+    for got, want in zip(actual, expected, strict=True):
+        assert_close(got.astype("float32"), want.astype("float32"), 2**-7)
+
+
 def test_small_ops_and_vectors_stay_on_the_backend():
     for shapes in ([(32, 128), (128, 32)], [(1, 1024), (1024, 1024)], [(0, 1024), (1024, 1024)]):
         oarlock.matmul(*map(oarlock.ones, shapes))

@@ -181,10 +181,13 @@ def find_masked(segment: Segment) -> list[Masked]:
 
     makers = {value: node for node in segment.nodes for value in node.outputs}
     uses = [(roots.get(n.inputs[1], n.inputs[1]), order) for n in segment.nodes if (order := weight_order(n))]
+    # A convolution with a bias widens its bfloat16 operands, and runs on dot products all the same.
+    in_pairs = {root for cast, root in roots.items() if cast.spec.dtype.name == "bfloat16"}
+    in_pairs = in_pairs if has_dot(targets.host()) else set()
     found = []
     for mask, variables in by_mask.items():
         shape = [int(size) for size in mask.spec.shape]
-        if not pays_in_training(shape[0], math.prod(shape[1:])):
+        if not pays_in_training(shape[0], math.prod(shape[1:])) or not in_pairs.isdisjoint(variables):
             continue
         orders = [order for weight, order in uses if weight in variables]
         if orders or _has_gradient(makers, [source for variable, source in updates if variable in variables]):

@@ -9,7 +9,7 @@ import pytest
 
 import oarlock
 from helpers import assert_as_on_numpy, assert_close, kernels, normal, prepare, without_plugin
-from oarlock import nn
+from oarlock import nn, static
 from oarlock.incubate import asp
 from oarlock.nn import functional as F
 from oarlock_native._codegen import targets
@@ -208,3 +208,17 @@ def test_moving_casts_changes_no_bit(dtype, seed):
     for actual, wanted in zip([*plan(feed), *plan(feed)], expected, strict=True):
         assert actual.dtype == wanted.dtype
         np.testing.assert_array_equal(actual.astype("float32"), wanted.astype("float32"))
+
+
+def test_a_masked_convolution_with_a_bias_trains_on_the_faster_kernel():
+    oarlock.enable_static()
+    loss = nn.Conv2D(8, 16, 3)(static.data("x", [None, 8, 5, 5])).square().mean()
+    asp.decorate(static.amp.decorate(oarlock.optimizer.SGD(0.1), dtype="bfloat16")).minimize(loss)
+    static.Executor().run(static.default_startup_program())
+    asp.prune_model(main := static.default_main_program())
+    plan = static.Executor().prepare(main, ["x"], [loss])
+    first, second = (plan({"x": normal(3, 8, 5, 5)})[0] for _ in range(2))
+    assert second < first
+    assert f"native {'dense bfloat16' if has_dot(targets.host()) else 'sparse 2:4'} convolution" in kernels(
+        plan
+    )

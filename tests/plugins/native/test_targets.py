@@ -11,6 +11,7 @@ from every_kernel import use_every_kernel
 from helpers import assert_close, python
 from oarlock_native._codegen import builder, llvm, loading, targets
 from oarlock_native._codegen.targets import INSTRUCTION_SETS, Target
+from oarlock_native._masked.holding import Held
 from oarlock_native._runtime import pool, scheduler
 
 pytestmark = pytest.mark.slow
@@ -83,16 +84,24 @@ def test_other_targets_compile(target, instruction, monkeypatch):
         target.triple, target.cpu, target.features
     )  # its own kernel cache
     monkeypatch.setattr(pool.get_pool(), "run", lambda commands, start, stop, *rest: stop)
+    monkeypatch.setattr(pool.get_pool(), "threads", 2)
     monkeypatch.setattr(targets, "host", lambda: target)
     monkeypatch.setattr(loading, "load", assemble)
-    list(use_every_kernel())
+    # No kernel runs here, so a masked weight would fail the check of its tiles, and stay dense.
+    monkeypatch.setattr(
+        Held, "gathered_from", lambda weight, tiling: Held(tiling, tiling.gathered(weight.peek()))
+    )
+    list(use_every_kernel(row_counts=(1, 3, 7, 17, 130, 2100)))  # the last, for a gradient summed in parts
     assemble("run", (), target, lambda symbol: scheduler.write_runner(symbol, target))
     assemble("work", (), target, lambda symbol: scheduler.write_worker(symbol, target))
     unused = set() if target.has("amx-bf16") else {"amx_gemm"}
+    unused |= {"sparse_pairs_gemm"} if target.is_arm or target.has("amx-bf16") else set()
+    unused |= {"kept_gradient_by_picking"} if target.is_arm else set()
     assert assembly.keys() == {"run", "work", *names_of_all_kernels()} - unused
-    assert unused or "tdpbf16ps" in assembly["amx_gemm"]
+    assert "amx_gemm" in unused or "tdpbf16ps" in assembly["amx_gemm"]
     assert all(instruction in assembly[name] for name in ("dense_gemm", "sparse_gemv", "sparse_gemm"))
-    assert ("sdot" if target.is_arm else "vpdpbusd") in assembly["int8_gemm"]
+    dot = "sdot" if target.is_arm else "tdpbusd" if target.has("amx-int8") else "vpdpbusd"
+    assert dot in assembly["int8_gemm"]
 
 
 def test_an_instruction_set_is_chosen_by_name_or_refused():
